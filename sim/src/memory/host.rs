@@ -1,0 +1,48 @@
+//! Page-locked host memory.
+
+use super::linear::{Allocation, Origin};
+use super::span::Backing;
+use crate::api::types::Ptr;
+use crate::error::*;
+use crate::state::{Call, Sim};
+
+const ALL_ALLOCATION_FLAGS: u32 = 7;
+const ALL_REGISTRATION_FLAGS: u32 = 15;
+
+pub fn allocate(sim: &mut Sim, out: Ptr<usize>, size: usize, flags: u32) -> Result {
+    ensure(flags <= ALL_ALLOCATION_FLAGS, INVALID_VALUE)?;
+    if size == 0 { out.write(0) } else { sim.allocate_in_context(out, size, Origin::HostAllocated) }
+}
+
+pub fn free(call: &mut Call, address: usize) -> Result {
+    match call.linear.allocations.get(&address) {
+        Some(Allocation { origin: Origin::HostAllocated, .. }) => call.free_when_idle(address),
+        _ => ensure(address == 0, INVALID_VALUE),
+    }
+}
+
+pub fn register(sim: &mut Sim, address: usize, size: usize, flags: u32) -> Result {
+    let context = sim.current_context()?;
+    let end = address.checked_add(size).ok_or(INVALID_VALUE)?;
+    ensure(address != 0 && size > 0 && flags <= ALL_REGISTRATION_FLAGS, INVALID_VALUE)?;
+    sim.refuse_if_unsafe_for_capture()?;
+    let previous = sim.linear.allocations.range(..end).next_back();
+    ensure(previous.is_none_or(|(base, other)| base + other.size <= address), HOST_MEMORY_ALREADY_REGISTERED)?;
+    let device = sim.contexts[&context].device;
+    let allocation = Allocation::new(size, device, Some(context), Origin::HostRegistered, Backing::Process(address));
+    sim.linear.allocations.insert(address, allocation);
+    Ok(())
+}
+
+pub fn unregister(call: &mut Call, address: usize) -> Result {
+    match call.linear.allocations.get(&address) {
+        Some(Allocation { origin: Origin::HostRegistered, .. }) => call.free_when_idle(address),
+        _ => Err(HOST_MEMORY_NOT_REGISTERED),
+    }
+}
+
+pub fn device_pointer(sim: &mut Sim, out: Ptr<usize>, address: usize, flags: u32) -> Result {
+    sim.current_context()?;
+    ensure(flags == 0 && sim.linear.is_page_locked(address), INVALID_VALUE)?;
+    out.write(address)
+}

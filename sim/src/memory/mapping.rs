@@ -1,0 +1,128 @@
+//! Mapping physical allocations and granting access. Nothing here waits for queued work, or runs it.
+
+use std::collections::BTreeMap;
+
+use super::vmm::Vmm;
+use crate::api::types::*;
+use crate::device::Rdma;
+use crate::error::{INVALID_VALUE, NOT_READY, NOT_SUPPORTED, Result, UNKNOWN, ensure};
+use crate::state::{Id, Sim};
+
+/// A view can cost two of the 65,530 areas that Linux gives a process, and `malloc` fails when they run out.
+/// Mappings beyond this many still work for the device, but the host cannot dereference them.
+const MAX_HOST_VIEWS: usize = 25_000;
+
+pub struct Mapping {
+    pub size: usize,
+    pub handle: Id,
+    /// By device, with `None` for the host.
+    grants: BTreeMap<Option<usize>, u32>,
+    has_host_view: bool,
+}
+
+impl Mapping {
+    pub fn access(&self, device: Option<usize>) -> u32 {
+        self.grants.get(&device).copied().unwrap_or(ACCESS_NONE)
+    }
+}
+
+impl Vmm {
+    pub fn mapping_containing(&self, address: usize) -> Option<(usize, &Mapping)> {
+        let (&base, mapping) = self.mappings.range(..=address).next_back()?;
+        (address - base < mapping.size).then_some((base, mapping))
+    }
+
+    /// The addresses of the whole mappings that exactly cover a range.
+    fn tiling(&self, address: usize, size: usize) -> Result<Vec<usize>> {
+        let end = address.checked_add(size).filter(|_| size > 0).ok_or(INVALID_VALUE)?;
+        let mut bases = Vec::new();
+        let mut at = address;
+        while at < end {
+            bases.push(at);
+            at += self.mappings.get(&at).ok_or(INVALID_VALUE)?.size;
+        }
+        ensure(at == end, INVALID_VALUE).map(|()| bases)
+    }
+
+    fn mapping_mut(&mut self, address: usize) -> &mut Mapping {
+        self.mappings.get_mut(&address).expect("the mapping was checked")
+    }
+
+    /// Makes the process's own page tables show a mapping with the widest access that anyone has to it.
+    pub fn refresh_host_view(&mut self, address: usize) -> Result {
+        let mapping = &self.mappings[&address];
+        let physical = &self.physical[&mapping.handle];
+        let reservation = self.reservation_containing(address).ok_or(INVALID_VALUE)?;
+        let access = mapping.grants.values().copied().max().unwrap_or(ACCESS_NONE);
+        let had_view = mapping.has_host_view;
+        let has_view = access != ACCESS_NONE && (had_view || self.host_views < MAX_HOST_VIEWS);
+        if has_view {
+            reservation.show(
+                address,
+                mapping.size,
+                &physical.store.file,
+                physical.offset,
+                access == ACCESS_READ_WRITE,
+            )?;
+        } else if had_view {
+            reservation.hide(address, mapping.size)?;
+        }
+        self.host_views = self.host_views + usize::from(has_view) - usize::from(had_view);
+        self.mapping_mut(address).has_host_view = has_view;
+        Ok(())
+    }
+}
+
+pub fn map(sim: &mut Sim, address: usize, size: usize, offset: usize, handle: Id, flags: u64) -> Result {
+    let granularity = sim.features.granularity;
+    let whole_size = sim.held_physical(handle)?.size;
+    let end = address.checked_add(size).ok_or(INVALID_VALUE)?;
+    ensure(flags == 0 && size > 0, INVALID_VALUE)?;
+    ensure(address.is_multiple_of(granularity) && size.is_multiple_of(granularity), INVALID_VALUE)?;
+    ensure(offset == 0 && size == whole_size, NOT_SUPPORTED)?;
+
+    let vmm = &mut sim.vmm;
+    ensure(vmm.reservation_containing(address).is_some_and(|range| end <= range.start + range.size), INVALID_VALUE)?;
+    let previous = vmm.mappings.range(..end).next_back();
+    ensure(previous.is_none_or(|(base, other)| base + other.size <= address), INVALID_VALUE)?;
+    vmm.mappings.insert(address, Mapping { size, handle, grants: BTreeMap::new(), has_host_view: false });
+    vmm.physical_mut(handle).mapped_at.insert(address);
+    Ok(())
+}
+
+pub fn unmap(sim: &mut Sim, address: usize, size: usize) -> Result {
+    for base in sim.vmm.tiling(address, size)? {
+        let mapping = sim.vmm.mapping_mut(base);
+        let handle = mapping.handle;
+        mapping.grants.clear();
+        sim.vmm.refresh_host_view(base)?;
+        sim.vmm.mappings.remove(&base);
+        sim.vmm.physical_mut(handle).mapped_at.remove(&base);
+        sim.drop_physical_if_unused(handle);
+    }
+    Ok(())
+}
+
+pub fn set_access(sim: &mut Sim, address: usize, size: usize, grants: Ptr<AccessDescriptor>, count: usize) -> Result {
+    ensure(count > 0, INVALID_VALUE)?;
+    let check = |grant: AccessDescriptor| Ok((sim.locate(grant.location)?, grant.checked_flags()?));
+    let grants = grants.read_array(count)?.into_iter().map(check).collect::<Result<BTreeMap<_, _>>>()?;
+    let bases = sim.vmm.tiling(address, size)?;
+    for base in &bases {
+        let physical = &sim.vmm.physical[&sim.vmm.mappings[base].handle];
+        ensure(physical.device.is_none() || !grants.contains_key(&None), NOT_SUPPORTED)?;
+        ensure(physical.properties.rdma_capable == 0 || sim.features.rdma != Rdma::Broken, UNKNOWN)?;
+    }
+    let mut devices = grants.keys().flatten().map(|&device| &sim.devices[device]);
+    ensure(devices.all(|device| device.used <= sim.features.access_not_ready_above), NOT_READY)?;
+
+    bases.into_iter().try_for_each(|base| {
+        sim.vmm.mapping_mut(base).grants.extend(&grants);
+        sim.vmm.refresh_host_view(base)
+    })
+}
+
+pub fn get_access(sim: &mut Sim, out: Ptr<u64>, location: Ptr<Location>, address: usize) -> Result {
+    let device = sim.locate(location.read()?)?;
+    out.write(sim.vmm.mapping_containing(address).ok_or(INVALID_VALUE)?.1.access(device).into())
+}

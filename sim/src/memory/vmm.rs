@@ -1,0 +1,198 @@
+//! Address reservations and physical allocations.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::mapping::Mapping;
+use super::os::{AddressRange, page_size};
+use super::store::{Slab, Store};
+use crate::api::types::*;
+use crate::device::Rdma;
+use crate::error::{INVALID_VALUE, NOT_SUPPORTED, OUT_OF_MEMORY, Result, ensure};
+use crate::state::{Id, Sim, new_id};
+
+/// Room for all physical allocations together. It costs neither memory nor addresses.
+const SLAB_SIZE: usize = 16 << 40;
+
+#[derive(Default)]
+pub struct Vmm {
+    pub reservations: BTreeMap<usize, AddressRange>,
+    pub physical: BTreeMap<Id, Physical>,
+    pub mappings: BTreeMap<usize, Mapping>,
+    pub reserved_bytes: usize,
+    pub reservations_granted: usize,
+    pub held_handles: usize,
+    pub host_views: usize,
+    slab: Option<Slab>,
+}
+
+/// What `cuMemCreate` makes. It lives until it has neither references nor mappings.
+pub struct Physical {
+    pub size: usize,
+    pub properties: AllocationProperties,
+    /// `None` for the host.
+    pub device: Option<usize>,
+    pub charged_to: Option<usize>,
+    pub store: Arc<Store>,
+    pub offset: usize,
+    /// Exported and imported memory has a file to itself, outside the slab.
+    pub has_own_file: bool,
+    pub references: usize,
+    pub mapped_at: BTreeSet<usize>,
+}
+
+impl Vmm {
+    pub fn reservation_containing(&self, address: usize) -> Option<&AddressRange> {
+        let (base, reservation) = self.reservations.range(..=address).next_back()?;
+        (address - base < reservation.size).then_some(reservation)
+    }
+
+    pub fn physical_mut(&mut self, handle: Id) -> &mut Physical {
+        self.physical.get_mut(&handle).expect("the handle was checked")
+    }
+
+    pub fn add_physical(&mut self, physical: Physical) -> Id {
+        let handle = new_id();
+        self.physical.insert(handle, physical);
+        self.held_handles += 1;
+        handle
+    }
+
+    pub fn return_to_slab(&mut self, offset: usize, size: usize) {
+        if let Some(slab) = &mut self.slab {
+            slab.give_back(offset, size);
+        }
+    }
+
+    fn take_from_slab(&mut self, size: usize) -> Result<(Arc<Store>, usize)> {
+        let slab = match &mut self.slab {
+            Some(slab) => slab,
+            empty => empty.insert(Slab::new(SLAB_SIZE)?),
+        };
+        Ok((slab.store.clone(), slab.take(size, page_size())?))
+    }
+}
+
+impl Sim {
+    /// The device that a location names, or `None` for the host.
+    pub fn locate(&self, location: Location) -> Result<Option<usize>> {
+        match location.kind {
+            LOCATION_DEVICE => self.ordinal(location.id).map(Some),
+            LOCATION_HOST | LOCATION_HOST_NUMA => Ok(None),
+            _ => Err(INVALID_VALUE),
+        }
+    }
+
+    pub fn held_physical(&mut self, handle: Id) -> Result<&mut Physical> {
+        if self.vmm.physical.get(&handle).is_none_or(|physical| physical.references == 0) {
+            return Err(self.violation(INVALID_VALUE, format_args!("use of released handle {handle:#x}")));
+        }
+        Ok(self.vmm.physical_mut(handle))
+    }
+
+    pub fn drop_physical_if_unused(&mut self, handle: Id) {
+        let Physical { references, ref mapped_at, size, offset, has_own_file, charged_to, .. } =
+            self.vmm.physical[&handle];
+        if references > 0 || !mapped_at.is_empty() {
+            return;
+        }
+        self.vmm.physical.remove(&handle);
+        if !has_own_file {
+            self.vmm.return_to_slab(offset, size);
+        }
+        if let Some(device) = charged_to {
+            self.devices[device].refund(size);
+        }
+    }
+
+    fn check_properties(&self, properties: &AllocationProperties) -> Result<Option<usize>> {
+        ensure(self.features.vmm_supported, NOT_SUPPORTED)?;
+        ensure(properties.kind == ALLOCATION_PINNED, INVALID_VALUE)?;
+        self.locate(properties.location)
+    }
+}
+
+pub fn granularity(sim: &mut Sim, out: Ptr<usize>, properties: Ptr<AllocationProperties>, option: u32) -> Result {
+    sim.check_properties(&properties.read()?)?;
+    ensure(option <= 1, INVALID_VALUE)?;
+    out.write(sim.features.granularity)
+}
+
+pub fn reserve(sim: &mut Sim, out: Ptr<usize>, size: usize, alignment: usize, hint: usize, flags: u64) -> Result {
+    let Sim { features, vmm, .. } = sim;
+    ensure(features.vmm_supported, NOT_SUPPORTED)?;
+    out.check()?;
+    ensure(size > 0 && size.is_multiple_of(page_size()) && hint.is_multiple_of(page_size()), INVALID_VALUE)?;
+    ensure(flags == 0 && (alignment == 0 || alignment.is_power_of_two()), INVALID_VALUE)?;
+    ensure(vmm.reservations_granted < features.max_reservations, OUT_OF_MEMORY)?;
+    ensure(size <= features.max_reserved_bytes.saturating_sub(vmm.reserved_bytes), OUT_OF_MEMORY)?;
+    let range = AddressRange::reserve(size, alignment.max(features.granularity), hint).or(Err(OUT_OF_MEMORY))?;
+    out.write(range.start)?;
+    vmm.reserved_bytes += size;
+    vmm.reservations_granted += 1;
+    vmm.reservations.insert(range.start, range);
+    Ok(())
+}
+
+pub fn free_reservation(sim: &mut Sim, address: usize, size: usize) -> Result {
+    ensure(sim.vmm.reservations.get(&address).is_some_and(|range| range.size == size), INVALID_VALUE)?;
+    if sim.vmm.mappings.range(address..address + size).next().is_some() {
+        return Err(sim.violation(INVALID_VALUE, format_args!("reservation {address:#x} freed while mapped")));
+    }
+    sim.vmm.reservations.remove(&address);
+    sim.vmm.reserved_bytes -= size;
+    Ok(())
+}
+
+pub fn create(sim: &mut Sim, out: Ptr<Id>, size: usize, properties: Ptr<AllocationProperties>, flags: u64) -> Result {
+    let properties = properties.read()?;
+    let device = sim.check_properties(&properties)?;
+    out.check()?;
+    ensure(flags == 0 && size > 0 && size.is_multiple_of(sim.features.granularity), INVALID_VALUE)?;
+    ensure(properties.handle_types <= HANDLE_FILE_DESCRIPTOR, NOT_SUPPORTED)?;
+    ensure(properties.location.kind != LOCATION_HOST || properties.handle_types == 0, INVALID_VALUE)?;
+    ensure(properties.rdma_capable == 0 || sim.features.rdma != Rdma::Absent, INVALID_VALUE)?;
+
+    let (store, offset) = sim.vmm.take_from_slab(size)?;
+    // An integrated GPU and its host draw on the same memory.
+    let charged_to = device.or(sim.features.integrated.then_some(0));
+    if let Some(device) = charged_to {
+        sim.charge(device, size).inspect_err(|_| sim.vmm.return_to_slab(offset, size))?;
+    }
+    out.write(sim.vmm.add_physical(Physical {
+        size,
+        properties,
+        device,
+        charged_to,
+        store,
+        offset,
+        has_own_file: false,
+        references: 1,
+        mapped_at: BTreeSet::new(),
+    }))
+}
+
+pub fn release(sim: &mut Sim, handle: Id) -> Result {
+    let physical = sim.held_physical(handle)?;
+    physical.references -= 1;
+    if physical.references == 0 {
+        sim.vmm.held_handles -= 1;
+        sim.drop_physical_if_unused(handle);
+    }
+    Ok(())
+}
+
+pub fn retain(sim: &mut Sim, out: Ptr<Id>, address: usize) -> Result {
+    let handle = sim.vmm.mapping_containing(address).ok_or(INVALID_VALUE)?.1.handle;
+    out.write(handle)?;
+    let physical = sim.vmm.physical_mut(handle);
+    physical.references += 1;
+    if physical.references == 1 {
+        sim.vmm.held_handles += 1;
+    }
+    Ok(())
+}
+
+pub fn properties(sim: &mut Sim, out: Ptr<AllocationProperties>, handle: Id) -> Result {
+    out.write(sim.held_physical(handle)?.properties)
+}
