@@ -1,0 +1,25 @@
+//! Generates the C header, and sets how the shared library is linked.
+
+use std::env;
+use std::path::PathBuf;
+
+fn main() {
+    println!("cargo::rerun-if-changed=src");
+    println!("cargo::rerun-if-changed=cbindgen.toml");
+
+    // The name lets a preloaded, a linked and a late-loaded copy resolve to one instance.
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libvramp.so");
+    // The driver's code jumps into this library for good, so it must never be unloaded.
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
+    // Unlike `.init_array`, this leaves out the programs that link the crate statically.
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-init,vramp_on_load");
+
+    // A test compares this with the committed `include/vramp.h`.
+    let header = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR")).join("vramp.h");
+    let config = cbindgen::Config::from_file("cbindgen.toml").expect("cbindgen.toml is valid");
+    match cbindgen::Builder::new().with_config(config).with_src("src/lib.rs").generate() {
+        Ok(bindings) => drop(bindings.write_to_file(header)),
+        // The compiler is about to describe the same syntax error better.
+        Err(error) => println!("cargo::warning=the header was not generated: {error}"),
+    }
+}

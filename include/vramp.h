@@ -1,0 +1,529 @@
+/* vramp: a drop-in GPU memory manager. SPDX-License-Identifier: MIT
+ *
+ * Any thread may call any function, unless its comment says otherwise. Outputs are written only on success.
+ * Handles are checked, so a stale one is an error. Structs start with their own size, so that they can grow.
+ */
+
+#ifndef VRAMP_H
+#define VRAMP_H
+
+/* Generated from src/capi. `UPDATE_HEADER=1 cargo test --test header` rewrites it. */
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/**
+ * A graph flag: `vramp_graph_pop` reports a break as `VRAMP_ERROR_GRAPH_BREAK`.
+ */
+#define VRAMP_GRAPH_STRICT 1
+
+/**
+ * The signature of a fault that found no room.
+ */
+#define VRAMP_MISS 0
+
+/**
+ * A region flag: its page-out callback may also run inside the program's own allocation calls. Set it only if the
+ * callback needs no lock that a thread may hold while it allocates.
+ */
+#define VRAMP_REGION_PAGE_OUT_IN_HOOKS 1
+
+/**
+ * The most streams that one unpin can name.
+ */
+#define VRAMP_MAX_STREAMS 1024
+
+#define VRAMP_PAGE_RESIDENT 1
+
+#define VRAMP_PAGE_PINNED 2
+
+/**
+ * The outcome of a call. The numbers never change, and later versions may add more.
+ */
+typedef enum vramp_error_t {
+    VRAMP_OK = 0,
+    /**
+     * A null pointer, an unreadable size, or a range or device that does not exist.
+     */
+    VRAMP_ERROR_INVALID_ARGUMENT = 1,
+    /**
+     * The handle is null, destroyed, or of another type.
+     */
+    VRAMP_ERROR_INVALID_HANDLE = 2,
+    /**
+     * The CUDA driver library cannot be loaded.
+     */
+    VRAMP_ERROR_NO_DRIVER = 3,
+    /**
+     * The program has no context on the device. vramp never makes one.
+     */
+    VRAMP_ERROR_NO_CONTEXT = 4,
+    /**
+     * vramp is switched off, or this driver cannot be detoured or cannot map memory.
+     */
+    VRAMP_ERROR_UNSUPPORTED = 5,
+    VRAMP_ERROR_OUT_OF_MEMORY = 6,
+    VRAMP_ERROR_OUT_OF_ADDRESSES = 7,
+    /**
+     * A driver call failed. The message has its name and code.
+     */
+    VRAMP_ERROR_DRIVER = 8,
+    /**
+     * No fault of exactly this range is pinned.
+     */
+    VRAMP_ERROR_NOT_PINNED = 9,
+    /**
+     * The graph is not open where it must be, or is open where it must not be.
+     */
+    VRAMP_ERROR_GRAPH_STATE = 10,
+    /**
+     * A strict graph had a break. The scope is closed, and the graph can still be used.
+     */
+    VRAMP_ERROR_GRAPH_BREAK = 11,
+    /**
+     * A page-out callback failed. Its page is still resident and intact.
+     */
+    VRAMP_ERROR_CALLBACK_FAILED = 12,
+    /**
+     * The call is not allowed inside a page-out callback.
+     */
+    VRAMP_ERROR_IN_CALLBACK = 13,
+    /**
+     * A documented limit on size or nesting was passed.
+     */
+    VRAMP_ERROR_LIMIT_EXCEEDED = 14,
+    /**
+     * Queued work or a callback did not finish in time.
+     */
+    VRAMP_ERROR_TIMEOUT = 15,
+    /**
+     * A bug in vramp.
+     */
+    VRAMP_ERROR_INTERNAL = 16,
+} vramp_error_t;
+
+/**
+ * Remembers the stream-ordered allocations of each scope, and replays them at the same addresses.
+ */
+typedef struct vramp_graph_t vramp_graph_t;
+
+/**
+ * Reserved addresses for one model's weights, backed a page at a time.
+ */
+typedef struct vramp_region_t vramp_region_t;
+
+/**
+ * A buffer that grows in place and is never evicted.
+ */
+typedef struct vramp_scratch_t vramp_scratch_t;
+
+/**
+ * A `CUstream` or `cudaStream_t`. Null is the legacy default stream; pass `CU_STREAM_PER_THREAD` for the other.
+ */
+typedef void *vramp_stream_t;
+
+/**
+ * A graph's figures since it was made or reset.
+ */
+typedef struct vramp_graph_stats_t {
+    /**
+     * Set this to the size of the struct before the call.
+     */
+    size_t struct_size;
+    uint64_t passes;
+    /**
+     * Allocations that got their remembered address.
+     */
+    uint64_t replayed;
+    /**
+     * Allocations for which the graph chose a new address.
+     */
+    uint64_t placed;
+    /**
+     * Allocations inside a scope that the graph left to the heap.
+     */
+    uint64_t heap_served;
+    /**
+     * Visits that departed from every remembered sequence.
+     */
+    uint64_t breaks;
+    /**
+     * Allocations that outlived their scope.
+     */
+    uint64_t rogues;
+    /**
+     * Rogues that have not been freed yet.
+     */
+    uint64_t live_rogues;
+    /**
+     * Steps remembered now.
+     */
+    size_t steps;
+    /**
+     * Bytes live now among those allocated inside its scopes.
+     */
+    size_t used_bytes;
+    size_t peak_used_bytes;
+    /**
+     * Device memory that the graph holds.
+     */
+    size_t physical_bytes;
+    /**
+     * Addresses mapped onto that memory.
+     */
+    size_t virtual_bytes;
+    /**
+     * Open scopes, counting the root.
+     */
+    size_t depth;
+} vramp_graph_stats_t;
+
+/**
+ * Settings for `vramp_init`. Each is text as on the command line ("8G", "80%", "0=8G,1=20G"), or null for no change.
+ */
+typedef struct vramp_settings_t {
+    /**
+     * Set this to the size of the struct.
+     */
+    size_t struct_size;
+    /**
+     * The most device memory that the process may allocate. "0" removes the cap.
+     */
+    const char *max_vram;
+    /**
+     * What is kept free on the device for other programs.
+     */
+    const char *headroom;
+} vramp_settings_t;
+
+/**
+ * One device's figures. A device that vramp has not been used on reports zeros.
+ */
+typedef struct vramp_stats_t {
+    /**
+     * Set this to the size of the struct before the call.
+     */
+    size_t struct_size;
+    size_t device;
+    /**
+     * The physical device's memory.
+     */
+    size_t total_bytes;
+    /**
+     * Zero when there is no cap.
+     */
+    size_t cap_bytes;
+    size_t headroom_bytes;
+    /**
+     * All that counts toward the cap: the sum of the next six fields.
+     */
+    size_t held_bytes;
+    size_t heap_bytes;
+    size_t graph_bytes;
+    size_t weight_bytes;
+    size_t scratch_bytes;
+    /**
+     * Allocations that the driver served.
+     */
+    size_t driver_bytes;
+    /**
+     * Pages on their way back to the driver.
+     */
+    size_t pooled_bytes;
+    size_t peak_held_bytes;
+    /**
+     * The part of `held_bytes` that is free for any use.
+     */
+    size_t idle_bytes;
+    /**
+     * Address space reserved from the driver.
+     */
+    size_t address_bytes;
+    size_t live_allocations;
+    /**
+     * `cuMemAlloc` calls that the heap served.
+     */
+    uint64_t plain_allocations;
+    /**
+     * `cuMemAllocAsync` calls that the heap served.
+     */
+    uint64_t ordered_allocations;
+    /**
+     * `cuMemAllocAsync` calls that a malloc graph served.
+     */
+    uint64_t graph_allocations;
+    /**
+     * Calls that the driver served and vramp counted.
+     */
+    uint64_t driver_allocations;
+    /**
+     * Calls that went to the driver because mapping failed.
+     */
+    uint64_t driver_fallbacks;
+    uint64_t frees;
+    /**
+     * Allocations that failed.
+     */
+    uint64_t refusals;
+    uint64_t faults;
+    uint64_t misses;
+    size_t evicted_bytes;
+    /**
+     * Pages mapped.
+     */
+    uint64_t maps;
+    /**
+     * Pages unmapped.
+     */
+    uint64_t unmaps;
+    /**
+     * Mapping calls repeated after "not ready".
+     */
+    uint64_t retries;
+    /**
+     * Unmaps and releases that the driver refused. Their pages are set aside and tried again.
+     */
+    uint64_t failed_releases;
+} vramp_stats_t;
+
+/**
+ * Saves a page before it is evicted, and returns zero if it did. It runs on the thread that needs the memory, with
+ * no lock held, the page still mapped and its last use finished. It may allocate and copy, but not change a region.
+ */
+typedef int (*vramp_page_out_t)(void *user_data, size_t offset, size_t size);
+
+typedef struct vramp_region_options_t {
+    /**
+     * Set this to the size of the struct.
+     */
+    size_t struct_size;
+    /**
+     * The unit of eviction, rounded up to 2 MiB. Zero means 32 MiB.
+     */
+    size_t page_size;
+    uint64_t flags;
+    /**
+     * Null for weights that can be loaded again.
+     */
+    vramp_page_out_t page_out;
+    void *user_data;
+} vramp_region_options_t;
+
+/**
+ * Two faults of one range that give the same signature found the same bytes there. Zero is a miss.
+ */
+typedef uint64_t vramp_signature_t;
+
+/**
+ * A region's state. All figures are in bytes.
+ */
+typedef struct vramp_region_stats_t {
+    /**
+     * Set this to the size of the struct before the call.
+     */
+    size_t struct_size;
+    /**
+     * The device address of offset zero. It never changes.
+     */
+    size_t base;
+    size_t size;
+    size_t page_size;
+    size_t resident_bytes;
+    size_t pinned_bytes;
+    /**
+     * Faults that end above this offset miss.
+     */
+    size_t watermark;
+    /**
+     * Pressure does not take the watermark below this offset.
+     */
+    size_t limit;
+} vramp_region_stats_t;
+
+/**
+ * A device address, like `CUdeviceptr`.
+ */
+typedef uint64_t vramp_address_t;
+
+
+
+
+
+
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+/**
+ * The message of this thread's latest failure, or an empty string. It lasts until this thread's next failure.
+ */
+const char *vramp_last_error(void);
+
+/**
+ * Makes a graph that watches `stream`, with no pass open and no memory.
+ */
+enum vramp_error_t vramp_graph_create(vramp_stream_t stream, uint64_t flags, struct vramp_graph_t **graph);
+
+/**
+ * Like `vramp_graph_reset`, and the handle dies. Any thread may call it.
+ */
+enum vramp_error_t vramp_graph_destroy(struct vramp_graph_t *graph);
+
+/**
+ * Begins a pass by opening the root scope. Until it is popped, this thread's stream-ordered allocations on the
+ * watched stream go through the graph. A thread can have one pass open on each device.
+ */
+enum vramp_error_t vramp_graph_begin(struct vramp_graph_t *graph);
+
+/**
+ * Opens a scope inside the current one. Scopes nest 256 deep, and a name is UTF-8 of 256 bytes at most.
+ */
+enum vramp_error_t vramp_graph_push(struct vramp_graph_t *graph, const char *name);
+
+/**
+ * Closes the innermost scope; closing the root ends the pass. What is still live stays valid until it is freed.
+ * `broke`, which may be null, receives whether this visit departed from every earlier one.
+ */
+enum vramp_error_t vramp_graph_pop(struct vramp_graph_t *graph, bool *broke);
+
+/**
+ * Leaves allocations to the heap, unrecorded, until `vramp_graph_resume` or the end of the pass. Pauses do not nest.
+ */
+enum vramp_error_t vramp_graph_pause(struct vramp_graph_t *graph);
+
+enum vramp_error_t vramp_graph_resume(struct vramp_graph_t *graph);
+
+/**
+ * Watches another stream of the same device. The streams need not be ordered.
+ */
+enum vramp_error_t vramp_graph_set_stream(struct vramp_graph_t *graph, vramp_stream_t stream);
+
+/**
+ * Closes every scope, from any thread and any state. Live allocations stay valid, and the graph stays usable.
+ */
+enum vramp_error_t vramp_graph_abort(struct vramp_graph_t *graph);
+
+/**
+ * Aborts, forgets everything, and gives back all memory but that under live allocations, after waiting for its
+ * last use. First destroy the CUDA graphs that were captured inside its scopes.
+ */
+enum vramp_error_t vramp_graph_reset(struct vramp_graph_t *graph);
+
+enum vramp_error_t vramp_graph_stats(struct vramp_graph_t *graph, struct vramp_graph_stats_t *stats);
+
+/**
+ * The library's version, such as "0.1.0".
+ */
+const char *vramp_version(void);
+
+/**
+ * Checks that vramp is attached, and changes the settings given. `settings` may be null.
+ *
+ * Loading the library is what attaches it, so this call is optional and may be repeated. It does not start CUDA.
+ */
+enum vramp_error_t vramp_init(const struct vramp_settings_t *settings);
+
+/**
+ * Reads a device's figures. It never starts a device that the program has not used.
+ */
+enum vramp_error_t vramp_stats(int device, struct vramp_stats_t *stats);
+
+/**
+ * Returns all idle memory to the driver, on every device, after waiting for the frees that are still queued.
+ */
+enum vramp_error_t vramp_trim(void);
+
+/**
+ * Reserves `size` bytes of addresses and no memory. The new region has the highest priority. `options` may be null.
+ */
+enum vramp_error_t vramp_region_create(int device,
+                                       size_t size,
+                                       const struct vramp_region_options_t *options,
+                                       struct vramp_region_t **region);
+
+/**
+ * Waits for the work that uses the region, then drops every page, pinned or not, with no callback.
+ */
+enum vramp_error_t vramp_region_destroy(struct vramp_region_t *region);
+
+/**
+ * Backs and pins a range, evicting lower priorities if it must. Upload the weight unless the signature equals the
+ * one from its last upload. `VRAMP_MISS` is not an error: nothing is pinned, so use a temporary buffer.
+ */
+enum vramp_error_t vramp_region_fault(struct vramp_region_t *region,
+                                      size_t offset,
+                                      size_t size,
+                                      vramp_signature_t *signature);
+
+/**
+ * Drops the pin of one fault of exactly this range. Its work need only be queued, on the `stream_count` streams
+ * given. With none given, eviction waits for all the work queued on the device so far.
+ */
+enum vramp_error_t vramp_region_unpin(struct vramp_region_t *region,
+                                      size_t offset,
+                                      size_t size,
+                                      const vramp_stream_t *streams,
+                                      size_t stream_count);
+
+/**
+ * Changes the signature of a range and of those that share its pages, as after an upload that failed half-way.
+ */
+enum vramp_error_t vramp_region_invalidate(struct vramp_region_t *region, size_t offset, size_t size);
+
+/**
+ * Makes the region the last to be evicted, and lifts its watermark. Call it when a model's turn comes.
+ */
+enum vramp_error_t vramp_region_prioritize(struct vramp_region_t *region);
+
+/**
+ * Makes the region the first to be evicted.
+ */
+enum vramp_error_t vramp_region_deprioritize(struct vramp_region_t *region);
+
+/**
+ * Sets the offset above which faults miss, rounded up to a page, and evicts the unpinned pages above it.
+ */
+enum vramp_error_t vramp_region_set_watermark(struct vramp_region_t *region, size_t bytes);
+
+/**
+ * Sets the offset below which pressure evicts nothing, rounded up to a page.
+ */
+enum vramp_error_t vramp_region_set_limit(struct vramp_region_t *region, size_t bytes);
+
+/**
+ * Evicts at least `bytes` from the region's top, as far as pins and the limit allow. `evicted` may be null.
+ */
+enum vramp_error_t vramp_region_evict(struct vramp_region_t *region, size_t bytes, size_t *evicted);
+
+enum vramp_error_t vramp_region_stats(struct vramp_region_t *region, struct vramp_region_stats_t *stats);
+
+/**
+ * Writes the `VRAMP_PAGE_` flags of each of the region's first `count` pages. Entries past its end are left alone.
+ */
+enum vramp_error_t vramp_region_pages(struct vramp_region_t *region, uint8_t *flags, size_t count);
+
+/**
+ * Reserves `capacity` bytes of addresses and no memory. `base` receives their start, which never changes.
+ */
+enum vramp_error_t vramp_scratch_create(int device,
+                                        size_t capacity,
+                                        struct vramp_scratch_t **scratch,
+                                        vramp_address_t *base);
+
+/**
+ * Backs at least the first `size` bytes, evicting weights if it must. `backed`, which may be null, receives how many.
+ */
+enum vramp_error_t vramp_scratch_grow(struct vramp_scratch_t *scratch, size_t size, size_t *backed);
+
+/**
+ * Waits for the work queued on the device so far, then gives the memory back.
+ */
+enum vramp_error_t vramp_scratch_destroy(struct vramp_scratch_t *scratch);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* VRAMP_H */

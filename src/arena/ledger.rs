@@ -1,0 +1,166 @@
+//! One device's books: what vramp holds, what others hold, and what room is left.
+
+use std::time::{Duration, Instant};
+
+/// The longest that the driver's free-memory figure is assumed to trail vramp's own changes.
+const LONGEST_LAG: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub cap: Option<usize>,
+    pub headroom: usize,
+}
+
+/// Bytes that can still be taken. A negative figure is a standing shortfall.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Room {
+    /// Before the cap or the device refuses.
+    pub hard: isize,
+    /// Before eating into the headroom. Never more than `hard`.
+    pub soft: isize,
+}
+
+/// The least and most that vramp held during a span of time.
+#[derive(Clone, Copy)]
+struct Swing {
+    low: usize,
+    high: usize,
+}
+
+impl Swing {
+    fn at(held: usize) -> Self {
+        Self { low: held, high: held }
+    }
+}
+
+pub struct Ledger {
+    pub total: usize,
+    pub limits: Limits,
+    held: usize,
+    peak: usize,
+    /// The estimate of what is held by other programs, and by this one around vramp.
+    foreign: usize,
+    last_free_reading: usize,
+    /// The current span of `LONGEST_LAG`, then the one before.
+    swings: [Swing; 2],
+    span_start: Instant,
+}
+
+impl Ledger {
+    pub fn new(total: usize, free: usize, limits: Limits, now: Instant) -> Self {
+        let (foreign, swings) = (total.saturating_sub(free), [Swing::at(0); 2]);
+        Self { total, limits, held: 0, peak: 0, foreign, last_free_reading: free, swings, span_start: now }
+    }
+
+    pub fn held(&self) -> usize {
+        self.held
+    }
+
+    pub fn peak(&self) -> usize {
+        self.peak
+    }
+
+    pub fn forget_peak(&mut self) {
+        self.peak = self.held;
+    }
+
+    /// The most that vramp could ever hold.
+    pub fn budget(&self) -> usize {
+        self.limits.cap.map_or(self.total, |cap| cap.min(self.total))
+    }
+
+    pub fn charge(&mut self, bytes: usize, now: Instant) {
+        self.set_held(self.held + bytes, now);
+    }
+
+    pub fn credit(&mut self, bytes: usize, now: Instant) {
+        self.set_held(self.held - bytes, now);
+    }
+
+    fn set_held(&mut self, held: usize, now: Instant) {
+        self.age(now);
+        self.held = held;
+        self.peak = self.peak.max(held);
+        let swing = &mut self.swings[0];
+        *swing = Swing { low: swing.low.min(held), high: swing.high.max(held) };
+    }
+
+    fn age(&mut self, now: Instant) {
+        let elapsed = now.saturating_duration_since(self.span_start);
+        if elapsed >= LONGEST_LAG {
+            let previous = if elapsed < 2 * LONGEST_LAG { self.swings[0] } else { Swing::at(self.held) };
+            (self.swings, self.span_start) = ([Swing::at(self.held), previous], now);
+        }
+    }
+
+    /// Takes in the driver's figure. It may be stale, so it moves the estimate of foreign memory only as far as
+    /// vramp's own recent changes cannot explain.
+    pub fn observe(&mut self, free: usize, now: Instant) {
+        self.age(now);
+        let moved = std::mem::replace(&mut self.last_free_reading, free) != free;
+        let used = self.total.saturating_sub(free);
+        // A figure that has moved to exactly where the books expect it has caught up.
+        if moved && used == self.foreign + self.held {
+            self.swings = [Swing::at(self.held); 2];
+        }
+        let [current, previous] = self.swings;
+        let (low, high) = (current.low.min(previous.low), current.high.max(previous.high));
+        self.foreign = self.foreign.clamp(used.saturating_sub(high), used.saturating_sub(low));
+    }
+
+    pub fn room(&self) -> Room {
+        let under_cap = self.budget().cast_signed() - self.held.cast_signed();
+        let on_device = self.total.cast_signed() - (self.foreign + self.held).cast_signed();
+        Room {
+            // When the estimate and the driver disagree, the driver gets the chance to refuse.
+            hard: under_cap.min(on_device.max(self.last_free_reading.cast_signed())),
+            soft: under_cap.min(on_device - self.limits.headroom.min(self.total).cast_signed()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ledger(cap: Option<usize>) -> (Ledger, Instant) {
+        let now = Instant::now();
+        (Ledger::new(1000, 900, Limits { cap, headroom: 50 }, now), now)
+    }
+
+    #[test]
+    fn headroom_is_not_taken_out_of_the_cap() {
+        assert_eq!(ledger(Some(400)).0.room(), Room { hard: 400, soft: 400 });
+        assert_eq!(ledger(None).0.room(), Room { hard: 900, soft: 850 });
+    }
+
+    #[test]
+    fn a_stale_reading_is_not_mistaken_for_another_program() {
+        let (mut ledger, now) = ledger(None);
+        ledger.charge(600, now);
+        ledger.observe(900, now + Duration::from_millis(1));
+        assert_eq!(ledger.room().soft, 250);
+        ledger.credit(600, now);
+        ledger.observe(900, now + Duration::from_millis(2));
+        ledger.observe(300, now + Duration::from_millis(400));
+        assert_eq!(ledger.room().soft, 850);
+    }
+
+    #[test]
+    fn another_program_is_noticed_once_the_reading_has_caught_up() {
+        let (mut ledger, now) = ledger(None);
+        ledger.charge(600, now);
+        ledger.observe(300, now);
+        ledger.observe(20, now);
+        assert_eq!(ledger.room(), Room { hard: 20, soft: -30 });
+    }
+
+    #[test]
+    fn a_lasting_difference_is_believed() {
+        let (mut ledger, now) = ledger(None);
+        ledger.charge(600, now);
+        ledger.credit(600, now);
+        ledger.observe(300, now + 3 * LONGEST_LAG);
+        assert_eq!(ledger.room().soft, 250);
+    }
+}

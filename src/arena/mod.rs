@@ -1,0 +1,189 @@
+//! One device's addresses and physical pages, and the books on both.
+//!
+//! The arena never waits for the device and never evicts. When it cannot go on it returns a [`Need`], with
+//! everything rolled back, and the runtime meets the need and asks again.
+
+mod addresses;
+mod ledger;
+mod mapping;
+mod pages;
+mod timeline;
+mod trial;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::time::Instant;
+
+use slab::Slab;
+
+pub use ledger::{Ledger, Limits, Room};
+pub use timeline::{Mark, Marks, Progress, QueueId, StreamKey, Timeline};
+
+use crate::driver::{Context, Driver, DriverError, MemoryInfo, Ordinal};
+use crate::size::MIB;
+use addresses::AddressSpace;
+use mapping::Retired;
+use pages::Page;
+
+/// The size for pages that hold large things: a mapping costs the same as for the smallest page.
+const LARGE_PAGE: usize = 32 * MIB;
+const SMALL_PAGE: usize = 2 * MIB;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PageId(usize);
+
+/// Why a request cannot be served as things stand.
+#[derive(Clone, Debug)]
+pub enum Need {
+    Memory(Shortfall),
+    /// The memory or the addresses are there, but queued work still uses them.
+    Completion(Marks),
+    Addresses(DriverError),
+    /// The driver keeps answering "not ready" to a mapping, which can mean "wait" or "no room".
+    Readiness(DriverError),
+    Driver(DriverError),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Shortfall {
+    /// Without this much more, the request fails.
+    pub required: usize,
+    /// With this much more, the headroom is kept too.
+    pub wanted: usize,
+}
+
+/// The terms on which memory is asked for.
+#[derive(Clone, Copy, Debug)]
+pub struct Claim {
+    /// The stream whose order protects the first use. Pages that only it still uses may be taken without waiting.
+    pub queue: Option<QueueId>,
+    pub keep_headroom: bool,
+    /// Whether pages that queued work still uses count as memory on its way.
+    pub can_wait: bool,
+}
+
+/// Calls that changed the device's memory map.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct MappingCounts {
+    pub maps: u64,
+    pub unmaps: u64,
+    pub retries: u64,
+    pub failed_releases: u64,
+}
+
+pub struct Arena {
+    driver: &'static Driver,
+    device: Ordinal,
+    /// The contexts seen on this device. vramp makes none of its own.
+    contexts: Vec<Context>,
+    pub timeline: Timeline,
+    pub ledger: Ledger,
+    pub counts: MappingCounts,
+    small_page: usize,
+    addresses: AddressSpace,
+    /// Ranges given back while something was still mapped in them.
+    lingering: Vec<Range<usize>>,
+    pages: Slab<Page>,
+    /// Pages that nobody owns, by size.
+    pool: BTreeMap<usize, Vec<PageId>>,
+    /// Mappings that await their last use, by address.
+    retired: BTreeMap<usize, Retired>,
+    short: bool,
+}
+
+impl Arena {
+    pub fn new(driver: &'static Driver, device: Ordinal, context: Context, info: MemoryInfo, limits: Limits) -> Self {
+        let small_page = SMALL_PAGE.next_multiple_of(driver.granularity(device).unwrap_or(SMALL_PAGE).max(1));
+        Self {
+            driver,
+            device,
+            contexts: vec![context],
+            timeline: Timeline::new(driver),
+            ledger: Ledger::new(info.total, info.free, limits, Instant::now()),
+            counts: MappingCounts::default(),
+            small_page,
+            addresses: AddressSpace::new(driver, small_page),
+            lingering: Vec::new(),
+            pages: Slab::new(),
+            pool: BTreeMap::new(),
+            retired: BTreeMap::new(),
+            short: false,
+        }
+    }
+
+    /// Every page size, address and address range is a multiple of this.
+    pub fn small_page(&self) -> usize {
+        self.small_page
+    }
+
+    pub fn large_page(&self) -> usize {
+        LARGE_PAGE.next_multiple_of(self.small_page)
+    }
+
+    pub fn note_context(&mut self, context: Context) {
+        if !self.contexts.contains(&context) {
+            self.contexts.push(context);
+        }
+    }
+
+    /// Marks everything queued on the device, for memory whose streams are unknown.
+    pub fn mark_device(&mut self) -> Marks {
+        self.contexts.iter().map(|context| self.timeline.mark_context(*context)).collect()
+    }
+
+    /// Whether freed memory is likely to be wanted elsewhere soon, so that frees should get their events at once.
+    #[inline]
+    pub fn is_short(&self) -> bool {
+        self.short
+    }
+
+    /// The room left, after a fresh look at the driver's figure.
+    pub fn room(&mut self) -> Room {
+        let driver = self.driver;
+        if let Some(Ok(info)) = self.contexts.first().map(|context| driver.within(*context, || driver.memory_info())) {
+            self.ledger.observe(info.free, Instant::now());
+        }
+        let room = self.ledger.room();
+        self.short = room.soft < (self.ledger.budget() / 4).cast_signed();
+        room
+    }
+
+    pub fn reserved_addresses(&self) -> usize {
+        self.addresses.reserved()
+    }
+
+    pub fn owns_address(&self, address: usize) -> bool {
+        self.addresses.contains(address)
+    }
+
+    /// Takes unmapped addresses: `most` bytes if it can, else fewer, and at least `least`.
+    pub fn take_addresses(&mut self, least: usize, most: usize) -> Result<Range<usize>, Need> {
+        if !self.lingering.is_empty() {
+            self.sweep();
+        }
+        let mut size = most;
+        loop {
+            if let Some(range) = self.addresses.take(size) {
+                return Ok(range);
+            }
+            match self.addresses.extend(size) {
+                Ok(()) => {}
+                Err(_) if size > least => size = (size / 4).next_multiple_of(self.small_page).max(least),
+                Err(_) if !self.lingering.is_empty() => return Err(Need::Completion(self.retired_marks())),
+                Err(error) => return Err(Need::Addresses(error)),
+            }
+        }
+    }
+
+    /// Gives addresses back. They are reused once the retired mappings in them are gone.
+    pub fn put_addresses(&mut self, range: Range<usize>) {
+        if range.is_empty() {
+            return;
+        }
+        if self.retired_within(&range).next().is_some() {
+            self.lingering.push(range);
+        } else {
+            self.addresses.put(range);
+        }
+    }
+}

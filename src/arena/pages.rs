@@ -1,0 +1,124 @@
+//! Physical pages, and the pool through which they pass from one owner to the next.
+
+use std::time::Instant;
+
+use super::{Arena, Claim, Marks, Need, PageId, Shortfall};
+use crate::driver::{Code, MemoryHandle};
+
+pub(super) struct Page {
+    pub handle: MemoryHandle,
+    pub size: usize,
+    /// Counts retired mappings too. The driver keeps the memory for as long as there are any.
+    pub mappings: u32,
+    /// The work of earlier owners.
+    pub last_use: Marks,
+}
+
+impl Arena {
+    pub fn pooled_bytes(&self) -> usize {
+        self.pool.iter().map(|(size, pages)| size * pages.len()).sum()
+    }
+
+    /// Takes a page of each size, from the pool where it can and from the driver otherwise.
+    pub(super) fn take_pages(&mut self, sizes: &[usize], claim: Claim) -> Result<Vec<PageId>, Need> {
+        let Self { pool, pages, timeline, .. } = self;
+        let usable = |id: &PageId| timeline.all_precede(&pages[id.0].last_use, claim.queue);
+        pool.values_mut().for_each(|pooled| pooled.sort_by_cached_key(usable));
+        let mut taken: Vec<_> = sizes.iter().map(|size| pool.get_mut(size)?.pop_if(|id| usable(id))).collect();
+
+        match self.create_missing(sizes, &mut taken, claim) {
+            Ok(()) => Ok(taken.into_iter().flatten().collect()),
+            Err(need) => {
+                taken.into_iter().flatten().for_each(|page| self.pool_page(page));
+                Err(need)
+            }
+        }
+    }
+
+    fn create_missing(&mut self, sizes: &[usize], taken: &mut [Option<PageId>], claim: Claim) -> Result<(), Need> {
+        let mut missing = sizes.iter().zip(&*taken).filter(|(_, page)| page.is_none()).map(|(size, _)| size).sum();
+        if missing == 0 {
+            return Ok(());
+        }
+        self.make_room(missing, claim)?;
+        for (&size, slot) in sizes.iter().zip(taken).filter(|(_, page)| page.is_none()) {
+            let handle = match self.driver.create_page(self.device, size) {
+                Ok(handle) => handle,
+                Err(error) if error.code == Code::OUT_OF_MEMORY => return Err(self.lack(missing, missing, claim)),
+                Err(error) => return Err(Need::Driver(error)),
+            };
+            self.ledger.charge(size, Instant::now());
+            *slot = Some(PageId(self.pages.insert(Page { handle, size, mappings: 0, last_use: Marks::default() })));
+            missing -= size;
+        }
+        self.room();
+        Ok(())
+    }
+
+    /// Checks that `bytes` more fit, after releasing the pooled pages: a handle cannot be split or joined.
+    pub fn make_room(&mut self, bytes: usize, claim: Claim) -> Result<(), Need> {
+        self.release_pool();
+        let room = self.room();
+        let beyond = |room: isize| bytes.saturating_add_signed(-room);
+        let (required, wanted) = (beyond(room.hard), beyond(if claim.keep_headroom { room.soft } else { room.hard }));
+        if wanted == 0 { Ok(()) } else { Err(self.lack(required, wanted, claim)) }
+    }
+
+    /// Like `make_room`, for memory that the driver will provide. It may have some cached, so only the cap refuses.
+    pub fn admit(&mut self, bytes: usize, claim: Claim) -> Result<(), Need> {
+        if bytes.saturating_add_signed(-self.ledger.room().soft) == 0 {
+            return Ok(());
+        }
+        self.release_pool();
+        let required = self.ledger.held().saturating_add(bytes).saturating_sub(self.ledger.budget());
+        let wanted = if claim.keep_headroom { bytes.saturating_add_signed(-self.room().soft) } else { required };
+        if wanted == 0 { Ok(()) } else { Err(self.lack(required, wanted, claim)) }
+    }
+
+    /// What is needed to cover a shortfall, given that the pages left in the pool come free when their work ends.
+    pub fn lack(&mut self, required: usize, wanted: usize, claim: Claim) -> Need {
+        self.short = true;
+        let (mut coming, mut marks) = (0, Marks::default());
+        for page in self.pool.values().flatten().filter(|_| claim.can_wait).map(|id| &self.pages[id.0]) {
+            coming += page.size;
+            marks.merge(&page.last_use);
+            if coming >= wanted {
+                return Need::Completion(marks);
+            }
+        }
+        Need::Memory(Shortfall { required: required.saturating_sub(coming), wanted: wanted - coming })
+    }
+
+    /// Gives up a page whose mappings have all been retired.
+    pub fn pool_page(&mut self, page: PageId) {
+        self.pool.entry(self.pages[page.0].size).or_default().push(page);
+    }
+
+    /// Returns to the driver every pooled page whose work has ended.
+    pub fn release_pool(&mut self) {
+        self.sweep();
+        let Self { pool, pages, driver, ledger, counts, .. } = self;
+        let mut released = 0;
+        pool.retain(|size, pooled| {
+            pooled.retain(|id| {
+                let page = &pages[id.0];
+                if page.mappings > 0 {
+                    return true;
+                }
+                let failed = driver.release_page(page.handle).is_err();
+                if failed {
+                    counts.failed_releases += 1;
+                } else {
+                    pages.remove(id.0);
+                    released += size;
+                }
+                failed
+            });
+            !pooled.is_empty()
+        });
+        if released > 0 {
+            ledger.credit(released, Instant::now());
+            self.room();
+        }
+    }
+}

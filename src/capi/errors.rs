@@ -1,0 +1,95 @@
+//! Error numbers and messages, and the guard that every export runs in.
+
+use std::cell::RefCell;
+use std::ffi::{CString, c_char};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::runtime::Runtime;
+
+/// The outcome of a call. The numbers never change, and later versions may add more.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum vramp_error_t {
+    VRAMP_OK = 0,
+    /// A null pointer, an unreadable size, or a range or device that does not exist.
+    VRAMP_ERROR_INVALID_ARGUMENT = 1,
+    /// The handle is null, destroyed, or of another type.
+    VRAMP_ERROR_INVALID_HANDLE = 2,
+    /// The CUDA driver library cannot be loaded.
+    VRAMP_ERROR_NO_DRIVER = 3,
+    /// The program has no context on the device. vramp never makes one.
+    VRAMP_ERROR_NO_CONTEXT = 4,
+    /// vramp is switched off, or this driver cannot be detoured or cannot map memory.
+    VRAMP_ERROR_UNSUPPORTED = 5,
+    VRAMP_ERROR_OUT_OF_MEMORY = 6,
+    VRAMP_ERROR_OUT_OF_ADDRESSES = 7,
+    /// A driver call failed. The message has its name and code.
+    VRAMP_ERROR_DRIVER = 8,
+    /// No fault of exactly this range is pinned.
+    VRAMP_ERROR_NOT_PINNED = 9,
+    /// The graph is not open where it must be, or is open where it must not be.
+    VRAMP_ERROR_GRAPH_STATE = 10,
+    /// A strict graph had a break. The scope is closed, and the graph can still be used.
+    VRAMP_ERROR_GRAPH_BREAK = 11,
+    /// A page-out callback failed. Its page is still resident and intact.
+    VRAMP_ERROR_CALLBACK_FAILED = 12,
+    /// The call is not allowed inside a page-out callback.
+    VRAMP_ERROR_IN_CALLBACK = 13,
+    /// A documented limit on size or nesting was passed.
+    VRAMP_ERROR_LIMIT_EXCEEDED = 14,
+    /// Queued work or a callback did not finish in time.
+    VRAMP_ERROR_TIMEOUT = 15,
+    /// A bug in vramp.
+    VRAMP_ERROR_INTERNAL = 16,
+}
+
+impl From<ErrorKind> for vramp_error_t {
+    fn from(kind: ErrorKind) -> Self {
+        match kind {
+            ErrorKind::InvalidArgument => Self::VRAMP_ERROR_INVALID_ARGUMENT,
+            ErrorKind::InvalidHandle => Self::VRAMP_ERROR_INVALID_HANDLE,
+            ErrorKind::NoDriver => Self::VRAMP_ERROR_NO_DRIVER,
+            ErrorKind::NoContext => Self::VRAMP_ERROR_NO_CONTEXT,
+            ErrorKind::Unsupported => Self::VRAMP_ERROR_UNSUPPORTED,
+            ErrorKind::OutOfMemory => Self::VRAMP_ERROR_OUT_OF_MEMORY,
+            ErrorKind::OutOfAddresses => Self::VRAMP_ERROR_OUT_OF_ADDRESSES,
+            ErrorKind::Driver => Self::VRAMP_ERROR_DRIVER,
+            ErrorKind::NotPinned => Self::VRAMP_ERROR_NOT_PINNED,
+            ErrorKind::GraphState => Self::VRAMP_ERROR_GRAPH_STATE,
+            ErrorKind::GraphBreak => Self::VRAMP_ERROR_GRAPH_BREAK,
+            ErrorKind::CallbackFailed => Self::VRAMP_ERROR_CALLBACK_FAILED,
+            ErrorKind::InCallback => Self::VRAMP_ERROR_IN_CALLBACK,
+            ErrorKind::LimitExceeded => Self::VRAMP_ERROR_LIMIT_EXCEEDED,
+            ErrorKind::Timeout => Self::VRAMP_ERROR_TIMEOUT,
+            ErrorKind::Internal => Self::VRAMP_ERROR_INTERNAL,
+        }
+    }
+}
+
+thread_local!(static LAST_ERROR: RefCell<CString> = RefCell::default());
+
+/// The message of this thread's latest failure, or an empty string. It lasts until this thread's next failure.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_last_error() -> *const c_char {
+    LAST_ERROR.try_with(|message| message.borrow().as_ptr()).unwrap_or(c"".as_ptr())
+}
+
+/// Runs the body of an export, so that no panic leaves it and every failure leaves its message.
+#[inline]
+pub(super) fn guarded(body: impl FnOnce(&'static Runtime) -> Result<()>) -> vramp_error_t {
+    match catch_unwind(AssertUnwindSafe(|| body(super::process::instance()?))) {
+        Ok(Ok(())) => vramp_error_t::VRAMP_OK,
+        Ok(Err(error)) => remember(error),
+        Err(panic) => {
+            let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+            remember(ErrorKind::Internal.because(format!("internal error: {}", text.unwrap_or("a panic"))))
+        }
+    }
+}
+
+#[cold]
+fn remember(error: Error) -> vramp_error_t {
+    let _ = LAST_ERROR.try_with(|last| last.replace(CString::new(error.message).unwrap_or_default()));
+    error.kind.into()
+}

@@ -1,0 +1,11 @@
+//! The C ABI. Each export converts its arguments, makes one call and turns the outcome into a code.
+//!
+//! Every pointer argument must be null or valid for its type. That is each export's whole safety contract.
+#![allow(unsafe_code, non_camel_case_types, clippy::missing_safety_doc)]
+
+mod convert;
+mod errors;
+mod graphs;
+mod process;
+mod regions;
+mod scratch;

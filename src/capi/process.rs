@@ -1,0 +1,87 @@
+//! Loading, settings and statistics.
+
+use std::ffi::{c_char, c_int};
+use std::sync::LazyLock;
+
+use super::convert::{optional_text, read_sized, write_sized};
+use super::errors::{guarded, vramp_error_t};
+use crate::driver::Ordinal;
+use crate::error::{ErrorKind, Result};
+use crate::runtime::{DeviceStats, Runtime};
+use crate::{hooks, os};
+
+/// Settings for `vramp_init`. Each is text as on the command line ("8G", "80%", "0=8G,1=20G"), or null for no change.
+#[repr(C)]
+pub struct vramp_settings_t {
+    /// Set this to the size of the struct.
+    pub struct_size: usize,
+    /// The most device memory that the process may allocate. "0" removes the cap.
+    pub max_vram: *const c_char,
+    /// What is kept free on the device for other programs.
+    pub headroom: *const c_char,
+}
+
+/// The process's instance, unless another copy of the library has it.
+#[inline]
+pub(super) fn instance() -> Result<&'static Runtime> {
+    static IS_FIRST_COPY: LazyLock<bool> = LazyLock::new(|| {
+        let first =
+            os::Library::already_loaded(os::VRAMP_LIBRARY).and_then(|library| library.address_of("vramp_version"));
+        first.is_none_or(|address| os::same_binary(address, instance as *const () as usize))
+    });
+    if !*IS_FIRST_COPY {
+        let advice = format!("another copy of vramp is loaded; open it by its bare name, {}", os::VRAMP_LIBRARY);
+        return Err(ErrorKind::Unsupported.because(advice));
+    }
+    hooks::attach()
+}
+
+/// The dynamic loader calls this: `build.rs` makes it the shared library's initialiser.
+///
+/// cbindgen:ignore
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_on_load() {
+    // This copy of the standard library is vramp's alone, so the host's own panic handling is untouched.
+    std::panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
+    guarded(|_| Ok(()));
+}
+
+/// The library's version, such as "0.1.0".
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_version() -> *const c_char {
+    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
+}
+
+/// Checks that vramp is attached, and changes the settings given. `settings` may be null.
+///
+/// Loading the library is what attaches it, so this call is optional and may be repeated. It does not start CUDA.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vramp_init(settings: *const vramp_settings_t) -> vramp_error_t {
+    guarded(|runtime| {
+        if !settings.is_null() {
+            // SAFETY: the pointers are valid or null, and zero is valid for every field.
+            let [max_vram, headroom] = unsafe {
+                let settings = read_sized(settings, "settings")?;
+                [optional_text(settings.max_vram, "max_vram")?, optional_text(settings.headroom, "headroom")?]
+            };
+            runtime.configure(max_vram.map(str::parse).transpose()?, headroom.map(str::parse).transpose()?);
+        }
+        Ok(())
+    })
+}
+
+/// Reads a device's figures. It never starts a device that the program has not used.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vramp_stats(device: c_int, stats: *mut DeviceStats) -> vramp_error_t {
+    // SAFETY: the pointer is valid or null.
+    guarded(|runtime| unsafe { write_sized(stats, "stats", &runtime.stats(Ordinal(device))?) })
+}
+
+/// Returns all idle memory to the driver, on every device, after waiting for the frees that are still queued.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_trim() -> vramp_error_t {
+    guarded(|runtime| {
+        runtime.trim();
+        Ok(())
+    })
+}

@@ -1,0 +1,288 @@
+//! A graph's memory: where a new step goes, and whether a remembered place can be used again.
+//!
+//! It outlives its graph for as long as any rogue does.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use rustc_hash::FxHashSet;
+use smallvec::SmallVec;
+
+use super::plane::{Order, Plane};
+use super::views::{View, ViewId, Views};
+use crate::arena::{Arena, Claim, Mark, Need};
+use crate::heap::{ALIGNMENT, LARGEST_SMALL_BLOCK};
+use crate::size::{GIB, MIB};
+
+const SMALL: usize = 0;
+const LARGE: usize = 1;
+const MOST_SMALL_BYTES: usize = 4 * GIB;
+/// Memory beyond the live peak that may be spent to keep a block contiguous, which saves mapping a view.
+const SLACK: usize = 16 * MIB;
+const SLACK_DIVISOR: usize = 100;
+
+/// Where a block lies: at `address`, on the units from `first`, or on a view's.
+#[derive(Clone, Copy, Debug)]
+pub struct Place {
+    pub address: usize,
+    plane: usize,
+    first: usize,
+    units: usize,
+    view: Option<ViewId>,
+}
+
+impl Place {
+    pub fn view(&self) -> Option<ViewId> {
+        self.view
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Vacancy {
+    Free,
+    /// Another stream has freed it, and may not have got that far yet.
+    Contested,
+    Unavailable,
+}
+
+pub struct Backing {
+    planes: [Plane; 2],
+    views: Views,
+    live_blocks: usize,
+    saw_capture: bool,
+    live_large_bytes: usize,
+    peak_large_bytes: usize,
+    /// Where the searches for a small block start: the last one freed, and the end of the last one placed.
+    small_hints: [usize; 2],
+}
+
+/// Calls `visit` on each run of a place until it returns true.
+#[inline]
+fn any_run(views: &Views, place: &Place, mut visit: impl FnMut(&Range<usize>) -> bool) -> bool {
+    match place.view {
+        None => visit(&(place.first..place.first + place.units)),
+        Some(id) => views.get(id).is_none_or(|view| view.runs.iter().any(visit)),
+    }
+}
+
+impl Backing {
+    pub fn new(arena: &Arena) -> Self {
+        let page = arena.small_page();
+        Self {
+            planes: [Plane::new(ALIGNMENT, page), Plane::new(page, page)],
+            views: Views::default(),
+            live_blocks: 0,
+            saw_capture: false,
+            live_large_bytes: 0,
+            peak_large_bytes: 0,
+            small_hints: [0; 2],
+        }
+    }
+
+    /// Whether `order` can use a remembered place. Frozen units are open only to the step that `owns` them.
+    #[inline]
+    pub fn vacancy(&self, place: &Place, order: Order, owns: bool) -> Vacancy {
+        let plane = &self.planes[place.plane];
+        if any_run(&self.views, place, |run| plane.is_taken(run) || (!owns && plane.is_frozen(run))) {
+            Vacancy::Unavailable
+        } else if any_run(&self.views, place, |run| plane.is_contested(run, order)) {
+            Vacancy::Contested
+        } else {
+            Vacancy::Free
+        }
+    }
+
+    #[inline]
+    fn each_run(&mut self, place: &Place, change: impl Fn(&mut Plane, &Range<usize>)) {
+        let plane = &mut self.planes[place.plane];
+        any_run(&self.views, place, |run| {
+            change(plane, run);
+            false
+        });
+    }
+
+    #[inline]
+    fn large_bytes(&self, place: &Place) -> usize {
+        if place.plane == LARGE { place.units * self.planes[LARGE].unit() } else { 0 }
+    }
+
+    #[inline]
+    pub fn take(&mut self, place: &Place) {
+        self.each_run(place, Plane::take);
+        self.live_blocks += 1;
+        self.live_large_bytes += self.large_bytes(place);
+        self.peak_large_bytes = self.peak_large_bytes.max(self.live_large_bytes);
+    }
+
+    #[inline]
+    pub fn put(&mut self, place: &Place, when: Option<(Order, u64)>) {
+        self.each_run(place, |plane, run| plane.put(run, when));
+        self.live_blocks -= 1;
+        self.live_large_bytes -= self.large_bytes(place);
+        if place.plane == SMALL {
+            self.small_hints[0] = place.first;
+        }
+    }
+
+    pub fn freeze(&mut self, place: &Place) {
+        self.saw_capture = true;
+        self.each_run(place, Plane::freeze);
+    }
+
+    pub fn settle(&mut self, arena: &mut Arena, order: Order) {
+        self.planes.iter_mut().for_each(|plane| plane.settle(&mut arena.timeline, order));
+    }
+
+    pub fn pending_frees(&self, order: Option<Order>) -> impl Iterator<Item = Mark> + '_ {
+        self.planes.iter().flat_map(move |plane| plane.pending_frees(order))
+    }
+
+    /// Finds or makes a free place. `None` means that the graph's addresses are used up.
+    pub fn place(&mut self, arena: &mut Arena, size: usize, order: Order, claim: Claim) -> Result<Option<Place>, Need> {
+        self.saw_capture |= order.capture.is_some();
+        let budget = arena.ledger.budget();
+        let (plane, most) =
+            if size <= LARGEST_SMALL_BLOCK { (SMALL, budget.min(MOST_SMALL_BYTES)) } else { (LARGE, budget) };
+        self.planes[plane].reserve(arena, most)?;
+        self.planes[plane].settle(&mut arena.timeline, order);
+        let units = size.div_ceil(self.planes[plane].unit());
+        if plane == SMALL {
+            self.place_small(arena, units, order, claim)
+        } else {
+            self.place_large(arena, units, order, claim)
+        }
+    }
+
+    fn contiguous(&self, plane: usize, first: usize, units: usize) -> Place {
+        Place { address: self.planes[plane].address_of(first), plane, first, units, view: None }
+    }
+
+    fn place_small(
+        &mut self,
+        arena: &mut Arena,
+        units: usize,
+        order: Order,
+        claim: Claim,
+    ) -> Result<Option<Place>, Need> {
+        let plane = &mut self.planes[SMALL];
+        let ([freed, rover], extent) = (self.small_hints, plane.extent());
+        let searches = [freed..extent.min(freed + units), rover..extent, 0..extent.min(rover + units)];
+        let found = searches
+            .into_iter()
+            .flat_map(|within| plane.free_runs(within, units, order))
+            .find(|run| run.len() == units);
+        let first = match found {
+            Some(run) => run.start,
+            None => {
+                let Some(position) = plane.vacancies().next() else { return Ok(None) };
+                plane.back(arena, &[position], order, claim)?;
+                position * plane.units_per_page()
+            }
+        };
+        if first != freed || first == rover {
+            self.small_hints[1] = first + units;
+        }
+        Ok(Some(self.contiguous(SMALL, first, units)))
+    }
+
+    fn place_large(
+        &mut self,
+        arena: &mut Arena,
+        pages: usize,
+        order: Order,
+        claim: Claim,
+    ) -> Result<Option<Place>, Need> {
+        let plane = &mut self.planes[LARGE];
+        let mut runs: SmallVec<[_; 16]> = plane.free_runs(0..plane.extent(), usize::MAX, order).collect();
+        if let Some(run) = runs.iter().filter(|run| run.len() >= pages).min_by_key(|run| run.len()) {
+            return Ok(Some(self.contiguous(LARGE, run.start, pages)));
+        }
+        let usable = |view: &View| {
+            view.runs.iter().all(|run| runs.iter().any(|free| free.start <= run.start && run.end <= free.end))
+        };
+        if let Some(id) = self.views.find(pages, usable) {
+            return Ok(self.on_view(id, pages));
+        }
+
+        let lacking = pages.saturating_sub(runs.iter().map(ExactSizeIterator::len).sum());
+        let peak = self.peak_large_bytes.max(self.live_large_bytes + pages * plane.unit());
+        let allowed = if arena.is_short() { 0 } else { peak + peak / SLACK_DIVISOR + SLACK };
+        let affordable = lacking.max(allowed.saturating_sub(plane.backed_bytes()) / plane.unit());
+        let open = plane.open_runs(0..plane.capacity().min(plane.extent() + pages), order);
+        let windows = open.filter(|run| run.len() >= pages).map(|run| run.start..run.start + pages);
+        let cheapest = windows.min_by_key(|window| plane.count_absent(window));
+        if let Some(window) = cheapest.filter(|window| plane.count_absent(window) <= affordable) {
+            let vacant: Vec<_> = window.clone().filter(|&position| plane.page(position).is_none()).collect();
+            plane.back(arena, &vacant, order, claim)?;
+            return Ok(Some(self.contiguous(LARGE, window.start, pages)));
+        }
+
+        let vacant: Vec<_> = plane.vacancies().take(lacking).collect();
+        if vacant.len() < lacking {
+            return Ok(None);
+        }
+        plane.back(arena, &vacant, order, claim)?;
+        runs = plane.free_runs(0..plane.extent(), usize::MAX, order).collect();
+        runs.sort_unstable_by_key(|run| Reverse(run.len()));
+        let mut wanted = pages;
+        let chosen = runs.into_iter().map_while(|run| {
+            let length = run.len().min(wanted);
+            wanted -= length;
+            (length > 0).then_some(run.start..run.start + length)
+        });
+        let id = self.views.map(arena, plane, chosen.collect())?;
+        Ok(self.on_view(id, pages))
+    }
+
+    fn on_view(&self, id: ViewId, units: usize) -> Option<Place> {
+        let address = self.views.get(id)?.addresses.start;
+        Some(Place { address, plane: LARGE, first: 0, units, view: Some(id) })
+    }
+
+    pub fn view_count(&self) -> usize {
+        self.views.count()
+    }
+
+    pub fn drop_unused_views(&mut self, arena: &mut Arena, used: &FxHashSet<ViewId>) {
+        self.views.drop_unused(arena, &self.planes[LARGE], used);
+    }
+
+    pub fn physical_bytes(&self) -> usize {
+        self.planes.iter().map(Plane::backed_bytes).sum()
+    }
+
+    pub fn virtual_bytes(&self) -> usize {
+        self.physical_bytes() + self.views.bytes
+    }
+
+    pub fn idle_bytes(&self) -> usize {
+        self.planes.iter().map(Plane::idle_bytes).sum()
+    }
+
+    pub fn is_in_use(&self) -> bool {
+        self.live_blocks > 0
+    }
+
+    /// Moves at least `bytes` of idle pages to the arena's pool if it can, and says how many it moved.
+    pub fn shed(&mut self, arena: &mut Arena, bytes: usize) -> usize {
+        let large = self.planes[LARGE].shed(arena, bytes);
+        if large > 0 {
+            self.views.drop_broken(arena, &self.planes[LARGE]);
+        }
+        large + self.planes[SMALL].shed(arena, bytes.saturating_sub(large))
+    }
+
+    /// Lets go of what captures have seen. The program has dropped its CUDA graphs, but launches may still be queued.
+    pub fn thaw(&mut self, arena: &mut Arena) {
+        if std::mem::take(&mut self.saw_capture) {
+            let launches = arena.mark_device();
+            self.planes.iter_mut().for_each(|plane| plane.thaw(&launches));
+        }
+    }
+
+    /// Call once nothing is live and nothing is frozen.
+    pub fn destroy(mut self, arena: &mut Arena) {
+        self.shed(arena, usize::MAX);
+        self.planes.into_iter().for_each(|plane| plane.destroy(arena));
+    }
+}

@@ -1,0 +1,103 @@
+//! A growable set of small integers, worked on a range at a time.
+
+use std::ops::Range;
+
+#[derive(Clone, Debug, Default)]
+pub struct Bits(Vec<u64>);
+
+/// Each word that a non-empty range touches, with the mask of the range's bits in it.
+#[inline]
+fn masks(range: &Range<usize>) -> impl Iterator<Item = (usize, u64)> + use<> {
+    let (first, last) = (range.start / 64, (range.end - 1) / 64);
+    let (head, tail) = (u64::MAX << (range.start % 64), u64::MAX >> (63 - (range.end - 1) % 64));
+    (first..last + 1).map(move |word| {
+        (word, (if word == first { head } else { u64::MAX }) & (if word == last { tail } else { u64::MAX }))
+    })
+}
+
+impl Bits {
+    #[inline]
+    pub fn word(&self, index: usize) -> u64 {
+        self.0.get(index).copied().unwrap_or(0)
+    }
+
+    #[inline]
+    pub fn insert(&mut self, range: &Range<usize>) {
+        if self.0.len() * 64 < range.end {
+            self.0.resize(range.end.div_ceil(64), 0);
+        }
+        masks(range).for_each(|(word, mask)| self.0[word] |= mask);
+    }
+
+    #[inline]
+    pub fn remove(&mut self, range: &Range<usize>) {
+        for (word, mask) in masks(range) {
+            if let Some(word) = self.0.get_mut(word) {
+                *word &= !mask;
+            }
+        }
+    }
+
+    #[inline]
+    pub fn overlaps(&self, range: &Range<usize>) -> bool {
+        !self.0.is_empty() && masks(range).any(|(word, mask)| self.word(word) & mask != 0)
+    }
+
+    pub fn count_in(&self, range: &Range<usize>) -> usize {
+        masks(range).map(|(word, mask)| (self.word(word) & mask).count_ones() as usize).sum()
+    }
+
+    pub fn merge(&mut self, other: &Bits) {
+        self.0.resize(self.0.len().max(other.0.len()), 0);
+        self.0.iter_mut().zip(&other.0).for_each(|(word, other)| *word |= other);
+    }
+}
+
+/// The runs of clear bits in `within`, where `word` gives each 64 bits. A run longer than `longest` is split.
+pub fn clear_runs(
+    within: Range<usize>,
+    longest: usize,
+    word: impl Fn(usize) -> u64,
+) -> impl Iterator<Item = Range<usize>> {
+    let first = move |mut at: usize, end: usize, flip: u64| {
+        while at < end {
+            let rest = (word(at / 64) ^ flip) >> (at % 64);
+            if rest != 0 {
+                return end.min(at + rest.trailing_zeros() as usize);
+            }
+            at = (at / 64 + 1) * 64;
+        }
+        end
+    };
+    let mut at = within.start;
+    std::iter::from_fn(move || {
+        let start = first(at, within.end, u64::MAX);
+        at = first(start, within.end.min(start.saturating_add(longest)), 0);
+        (start < at).then_some(start..at)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn bits_agree_with_a_list_of_flags(edits in prop::collection::vec((0..200usize, 1..100usize, any::<bool>()), 0..12)) {
+            let (mut bits, mut flags) = (Bits::default(), [true; 300]);
+            bits.insert(&(0..300));
+            for (start, length, set) in edits {
+                let range = start..start + length;
+                prop_assert_eq!(bits.count_in(&range), flags[range.clone()].iter().filter(|flag| **flag).count());
+                prop_assert_eq!(bits.overlaps(&range), flags[range.clone()].contains(&true));
+                if set { bits.insert(&range) } else { bits.remove(&range) }
+                flags[range].fill(set);
+            }
+            let runs: Vec<_> = clear_runs(5..290, usize::MAX, |word| bits.word(word)).collect();
+            prop_assert!(runs.windows(2).all(|pair| pair[0].end < pair[1].start));
+            prop_assert!(runs.into_iter().flatten().eq((5..290).filter(|bit| !flags[*bit])));
+        }
+    }
+}

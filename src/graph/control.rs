@@ -1,0 +1,185 @@
+//! What a program can ask of a graph.
+
+use super::backing::Backing;
+use super::recorder::Recorder;
+use super::{Graph, GraphStats, Graphs};
+use crate::arena::{Arena, Marks, StreamKey};
+use crate::error::{ErrorKind, Result};
+use crate::os::ThreadToken;
+
+/// Views are checked for use whenever their number has doubled, and not below this.
+const FEWEST_VIEWS_TO_CLEAN: usize = 64;
+
+impl Graphs {
+    pub fn create(&mut self, arena: &Arena, id: u64, stream: StreamKey, strict: bool) {
+        self.graphs.insert(Graph {
+            id,
+            recorder: Recorder::new(),
+            backing: self.backings.insert(Backing::new(arena)),
+            first_visit: self.visits + 1,
+            thread: None,
+            stream: (stream.context, stream.stream),
+            paused: false,
+            strict,
+            stats: GraphStats::default(),
+            views_after_clean_up: 0,
+        });
+    }
+
+    fn slot(&self, id: u64) -> Result<usize> {
+        let found = self.graphs.iter().find(|(_, graph)| graph.id == id);
+        found.map(|(slot, _)| slot).ok_or_else(|| ErrorKind::InvalidHandle.because("the handle is not a live graph"))
+    }
+
+    /// The graph's slot, if this thread may steer it: it is closed, or open on this thread.
+    fn own_slot(&self, id: u64) -> Result<usize> {
+        let slot = self.slot(id)?;
+        if self.graphs[slot].thread.is_some_and(|thread| thread != ThreadToken::current()) {
+            return Err(ErrorKind::GraphState.because("the graph has a pass open on another thread"));
+        }
+        Ok(slot)
+    }
+
+    fn open_slot(&self, id: u64) -> Result<usize> {
+        let slot = self.own_slot(id)?;
+        self.graphs[slot]
+            .thread
+            .map(|_| slot)
+            .ok_or_else(|| ErrorKind::GraphState.because("the graph has no pass open"))
+    }
+
+    pub fn begin_pass(&mut self, id: u64) -> Result<()> {
+        let (slot, thread) = (self.own_slot(id)?, Some(ThreadToken::current()));
+        if self.open.iter().any(|open| self.graphs[*open].thread == thread) {
+            return Err(ErrorKind::GraphState.because("this thread already has a pass open on this device"));
+        }
+        self.visits += 1;
+        self.open.push(slot);
+        let graph = &mut self.graphs[slot];
+        (graph.thread, graph.paused) = (thread, false);
+        graph.stats.passes += 1;
+        graph.recorder.open_root(self.visits);
+        Ok(())
+    }
+
+    pub fn push(&mut self, id: u64, name: &str) -> Result<()> {
+        let slot = self.open_slot(id)?;
+        self.visits += 1;
+        self.graphs[slot].recorder.open_scope(name, self.visits)
+    }
+
+    /// Closes the innermost scope and says whether it had a break. A strict graph's error comes after the closing.
+    pub fn pop(&mut self, arena: &mut Arena, id: u64) -> Result<bool> {
+        let slot = self.open_slot(id)?;
+        let graph = &mut self.graphs[slot];
+        let mut description = graph.strict.then(String::new);
+        let broke = graph.recorder.close(description.as_mut());
+        let backing = &mut self.backings[graph.backing];
+        if backing.view_count() >= FEWEST_VIEWS_TO_CLEAN.max(2 * graph.views_after_clean_up) {
+            backing.drop_unused_views(arena, &graph.recorder.tree.places().filter_map(|place| place.view()).collect());
+            graph.views_after_clean_up = backing.view_count();
+        }
+        if graph.recorder.depth() == 0 {
+            self.end_pass(arena, slot);
+        }
+        description.filter(|_| broke).map_or(Ok(broke), |text| Err(ErrorKind::GraphBreak.because(text)))
+    }
+
+    fn end_pass(&mut self, arena: &mut Arena, slot: usize) {
+        self.graphs[slot].thread = None;
+        self.open.retain(|open| *open != slot);
+        // The pages may be wanted between passes, and by then an event would cover later work too.
+        if arena.is_short() {
+            arena.timeline.seal_now(&self.pending_frees(self.graphs[slot].backing).collect());
+        }
+    }
+
+    pub fn set_paused(&mut self, id: u64, paused: bool) -> Result<()> {
+        let slot = self.open_slot(id)?;
+        self.graphs[slot].paused = paused;
+        Ok(())
+    }
+
+    pub fn set_stream(&mut self, id: u64, stream: StreamKey) -> Result<()> {
+        let slot = self.own_slot(id)?;
+        self.graphs[slot].stream = (stream.context, stream.stream);
+        Ok(())
+    }
+
+    /// Closes every scope, from any thread and any state. Live blocks become rogues.
+    pub fn abort(&mut self, arena: &mut Arena, id: u64) -> Result<()> {
+        let slot = self.slot(id)?;
+        self.graphs[slot].recorder.abandon();
+        self.end_pass(arena, slot);
+        Ok(())
+    }
+
+    /// Forgets everything and gives the memory back. The result is the work that must end before it is really free.
+    pub fn reset(&mut self, arena: &mut Arena, id: u64) -> Result<Marks> {
+        self.abort(arena, id)?;
+        let slot = self.slot(id)?;
+        let graph = &mut self.graphs[slot];
+        let old = std::mem::replace(&mut graph.backing, self.backings.insert(Backing::new(arena)));
+        (graph.recorder, graph.stats) = (Recorder::new(), GraphStats::default());
+        (graph.first_visit, graph.views_after_clean_up) = (self.visits + 1, 0);
+        Ok(self.orphan(arena, old))
+    }
+
+    pub fn destroy(&mut self, arena: &mut Arena, id: u64) -> Result<Marks> {
+        self.abort(arena, id)?;
+        let graph = self.graphs.remove(self.slot(id)?);
+        Ok(self.orphan(arena, graph.backing))
+    }
+
+    fn orphan(&mut self, arena: &mut Arena, backing: usize) -> Marks {
+        self.backings[backing].thaw(arena);
+        let last_use = self.pending_frees(backing).collect();
+        self.shrink_orphan(arena, backing);
+        last_use
+    }
+
+    /// Keeps only the pages under the rogues of a graph that is gone.
+    pub(super) fn shrink_orphan(&mut self, arena: &mut Arena, backing: usize) {
+        if self.backings[backing].is_in_use() {
+            self.backings[backing].shed(arena, usize::MAX);
+        } else {
+            self.backings.remove(backing).destroy(arena);
+        }
+    }
+
+    pub fn stats(&self, id: u64) -> Result<GraphStats> {
+        let Graph { recorder, backing, stats, .. } = &self.graphs[self.slot(id)?];
+        Ok(GraphStats {
+            struct_size: size_of::<GraphStats>(),
+            breaks: recorder.breaks,
+            rogues: recorder.rogues,
+            live_rogues: recorder.live_rogues,
+            steps: recorder.tree.len() - 1,
+            depth: recorder.depth(),
+            physical_bytes: self.backings[*backing].physical_bytes(),
+            virtual_bytes: self.backings[*backing].virtual_bytes(),
+            ..*stats
+        })
+    }
+
+    /// This thread is beginning a capture, which may bake in the address of any block that is live now.
+    pub fn freeze_live_steps(&mut self) {
+        let Some(slot) = self.open_here() else { return };
+        let Graph { recorder, backing, .. } = &mut self.graphs[slot];
+        for depth in 0..recorder.depth() {
+            for step in recorder.live_steps(depth) {
+                let habit = recorder.tree.habit(step);
+                if let Some(place) = habit.place.filter(|_| habit.live_at_place) {
+                    habit.frozen = true;
+                    self.backings[*backing].freeze(&place);
+                    recorder.tree.keep(step);
+                }
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn open_here(&self) -> Option<usize> {
+        self.open.iter().copied().find(|slot| self.graphs[*slot].thread == Some(ThreadToken::current()))
+    }
+}

@@ -1,0 +1,100 @@
+//! The blocks behind `cuMemAllocAsync`.
+
+use super::segments::SegmentId;
+use super::zone::Zone;
+use super::{ALIGNMENT, LARGEST_SMALL_BLOCK};
+use crate::arena::{Arena, Claim, Mark, Need, QueueId};
+
+/// Small blocks are kept apart so that a lasting one never splits the room for a large one.
+const SMALL: usize = 0;
+const MEDIUM: usize = 1;
+const LARGE: usize = 2;
+
+#[derive(Clone, Copy, Debug)]
+pub struct OrderedBlock {
+    zone: usize,
+    segment: SegmentId,
+}
+
+pub struct OrderedHeap {
+    zones: [Zone; 3],
+    smallest_large_block: usize,
+}
+
+impl OrderedHeap {
+    pub fn new(arena: &Arena) -> Self {
+        let zones = [arena.small_page(), arena.small_page(), arena.large_page()].map(Zone::new);
+        Self { zones, smallest_large_block: arena.large_page() }
+    }
+
+    /// The zones to look in for a block of this size. The first is the one to grow.
+    #[inline]
+    fn zones_for(&self, size: usize) -> &'static [usize] {
+        match size {
+            ..=LARGEST_SMALL_BLOCK => &[SMALL],
+            _ if size < self.smallest_large_block => &[MEDIUM],
+            _ => &[LARGE, MEDIUM],
+        }
+    }
+
+    /// Serves a block from free memory, with no driver call.
+    #[inline]
+    pub fn take(&mut self, size: usize, queue: QueueId) -> Option<(OrderedBlock, usize)> {
+        let size = size.next_multiple_of(ALIGNMENT);
+        self.zones_for(size).iter().find_map(|&zone| {
+            let (segment, address) = self.zones[zone].take(size, Some(queue))?;
+            Some((OrderedBlock { zone, segment }, address))
+        })
+    }
+
+    /// Serves a block from what other streams have finished with, or else from more pages.
+    ///
+    /// A `frugal` request uses small pages whatever its size, so that next to nothing is lost to rounding.
+    pub fn provide(
+        &mut self,
+        arena: &mut Arena,
+        size: usize,
+        claim: Claim,
+        frugal: bool,
+    ) -> Result<(OrderedBlock, usize), Need> {
+        let zones = self.zones_for(size);
+        zones.iter().for_each(|&zone| self.zones[zone].collect(arena, claim.queue));
+        if let Some(found) = claim.queue.and_then(|queue| self.take(size, queue)) {
+            return Ok(found);
+        }
+        let zone = zones[if frugal { zones.len() - 1 } else { 0 }];
+        let (segment, address) = self.zones[zone].grow(arena, size.next_multiple_of(ALIGNMENT), claim)?;
+        Ok((OrderedBlock { zone, segment }, address))
+    }
+
+    #[inline]
+    pub fn put(&mut self, block: OrderedBlock, freed: Option<Mark>) {
+        self.zones[block.zone].put(block.segment, freed);
+    }
+
+    pub fn reserved(&self) -> usize {
+        self.zones.iter().map(Zone::reserved).sum()
+    }
+
+    pub fn idle(&self) -> usize {
+        self.zones.iter().map(Zone::idle).sum()
+    }
+
+    pub fn pending_frees(&self, queue: Option<QueueId>) -> impl Iterator<Item = Mark> + '_ {
+        self.zones.iter().flat_map(move |zone| zone.pending_frees(queue))
+    }
+
+    /// Moves at least `bytes` of free pages to the arena's pool if it can, and says how many it moved.
+    pub fn shed(&mut self, arena: &mut Arena, bytes: usize, queue: Option<QueueId>) -> usize {
+        let mut shed = 0;
+        // The pool hands pages over only at the same size, and large ones are the cheapest to move.
+        let order = if bytes >= self.smallest_large_block { [LARGE, MEDIUM, SMALL] } else { [MEDIUM, SMALL, LARGE] };
+        for zone in order {
+            if shed < bytes {
+                self.zones[zone].collect(arena, queue);
+                shed += self.zones[zone].shed(arena, bytes - shed, queue);
+            }
+        }
+        shed
+    }
+}

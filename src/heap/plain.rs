@@ -1,0 +1,149 @@
+//! The blocks behind `cuMemAlloc`.
+//!
+//! Frameworks keep these for long and cache them themselves, so memory matters more than reuse: all but the small
+//! ones get a page of exactly their size, which no neighbour can pin down.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use super::segments::SegmentId;
+use super::zone::Zone;
+use super::{ALIGNMENT, LARGEST_SMALL_BLOCK};
+use crate::arena::{Arena, Claim, Mark, Need, PageId};
+use crate::size::MIB;
+
+/// Limits on the freed blocks that stay mapped. Other programs cannot use that memory.
+const MOST_KEPT_BYTES: usize = 512 * MIB;
+const MOST_KEPT_BLOCKS: usize = 64;
+
+#[derive(Clone, Copy, Debug)]
+pub enum PlainBlock {
+    Shared(SegmentId),
+    Alone(PageId),
+}
+
+struct Kept {
+    range: Range<usize>,
+    page: PageId,
+    freed: Option<Mark>,
+}
+
+pub struct PlainHeap {
+    small: Zone,
+    small_bytes: usize,
+    alone_bytes: usize,
+    /// Oldest first.
+    kept: VecDeque<Kept>,
+    /// Sizes lately dropped to make way for another. One that comes back shows that the program cycles through them.
+    dropped: VecDeque<usize>,
+    /// How much may stay kept while a block of another size is made.
+    allowance: usize,
+}
+
+impl PlainHeap {
+    pub fn new(arena: &Arena) -> Self {
+        let (kept, dropped) = (VecDeque::new(), VecDeque::new());
+        Self { small: Zone::new(arena.small_page()), small_bytes: 0, alone_bytes: 0, kept, dropped, allowance: 0 }
+    }
+
+    pub fn provide(&mut self, arena: &mut Arena, size: usize, claim: Claim) -> Result<(PlainBlock, usize), Need> {
+        if size > LARGEST_SMALL_BLOCK {
+            let (page, address) = self.provide_alone(arena, size.next_multiple_of(arena.small_page()), claim)?;
+            return Ok((PlainBlock::Alone(page), address));
+        }
+        let size = size.next_multiple_of(ALIGNMENT);
+        let found = self.small.take(size, None).or_else(|| {
+            self.small.collect(arena, None);
+            self.small.take(size, None)
+        });
+        let (segment, address) = found.map_or_else(|| self.small.grow(arena, size, claim), Ok)?;
+        self.small_bytes += size;
+        Ok((PlainBlock::Shared(segment), address))
+    }
+
+    fn provide_alone(&mut self, arena: &mut Arena, size: usize, claim: Claim) -> Result<(PageId, usize), Need> {
+        let ready = |kept: &Kept| kept.freed.is_none_or(|mark| arena.timeline.is_done(mark));
+        let found = self.kept.iter().rposition(|kept| kept.range.len() == size && ready(kept));
+        if let Some(kept) = found.and_then(|index| self.kept.remove(index)) {
+            return Ok((kept.page, kept.range.start));
+        }
+        if self.dropped.contains(&size) {
+            self.allowance = (self.allowance + size).min(MOST_KEPT_BYTES);
+        }
+        while self.kept_bytes() > self.allowance {
+            let dropped = self.drop_oldest(arena);
+            self.dropped.truncate(MOST_KEPT_BLOCKS - 1);
+            self.dropped.push_front(dropped);
+        }
+        let range = arena.take_addresses(size, size)?;
+        let pages =
+            arena.back_evenly(range.clone(), size, claim).inspect_err(|_| arena.put_addresses(range.clone()))?;
+        self.alone_bytes += size;
+        Ok((pages[0], range.start))
+    }
+
+    pub fn put(&mut self, arena: &mut Arena, block: PlainBlock, address: usize, size: usize, freed: Option<Mark>) {
+        let mut shed = 0;
+        match block {
+            PlainBlock::Shared(segment) => {
+                self.small.put(segment, freed);
+                self.small_bytes -= size.next_multiple_of(ALIGNMENT);
+                if self.small.reserved() - self.small_bytes > MOST_KEPT_BYTES / 8 {
+                    shed = self.small.shed(arena, MOST_KEPT_BYTES / 16, None);
+                }
+            }
+            PlainBlock::Alone(page) => {
+                let kept = Kept { range: address..address + size.next_multiple_of(arena.small_page()), page, freed };
+                // An oversized block goes at once, without pushing the others out.
+                if kept.range.len() > MOST_KEPT_BYTES {
+                    self.kept.push_front(kept)
+                } else {
+                    self.kept.push_back(kept)
+                }
+                while self.kept.len() > MOST_KEPT_BLOCKS || self.kept_bytes() > MOST_KEPT_BYTES {
+                    shed += self.drop_oldest(arena);
+                }
+            }
+        }
+        if shed > 0 {
+            arena.release_pool();
+        }
+    }
+
+    fn kept_bytes(&self) -> usize {
+        self.kept.iter().map(|kept| kept.range.len()).sum()
+    }
+
+    fn drop_oldest(&mut self, arena: &mut Arena) -> usize {
+        let Some(Kept { range, page, freed }) = self.kept.pop_front() else { return 0 };
+        arena.unback(range.start, vec![page], &freed.into_iter().collect());
+        arena.put_addresses(range.clone());
+        self.alone_bytes -= range.len();
+        range.len()
+    }
+
+    pub fn reserved(&self) -> usize {
+        self.small.reserved() + self.alone_bytes
+    }
+
+    pub fn idle(&self) -> usize {
+        self.small.idle() + self.kept_bytes()
+    }
+
+    pub fn pending_frees(&self) -> impl Iterator<Item = Mark> + '_ {
+        self.small.pending_frees(None)
+    }
+
+    /// Moves at least `bytes` of free pages to the arena's pool if it can, and says how many it moved.
+    pub fn shed(&mut self, arena: &mut Arena, bytes: usize) -> usize {
+        let mut shed = 0;
+        while shed < bytes && !self.kept.is_empty() {
+            shed += self.drop_oldest(arena);
+        }
+        if shed < bytes {
+            self.small.collect(arena, None);
+            shed += self.small.shed(arena, bytes - shed, None);
+        }
+        shed
+    }
+}

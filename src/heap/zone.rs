@@ -1,0 +1,169 @@
+//! Blocks packed side by side on pages of one size.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use super::segments::{Gap, SegmentId, Segments};
+use crate::arena::{Arena, Claim, Mark, Marks, Need, PageId, QueueId};
+
+/// Addresses are taken this many pages ahead, so that growth stays adjacent and blocks can straddle it.
+const PAGES_AHEAD: usize = 1024;
+
+/// The end of the newest run of pages, and the unmapped addresses after it.
+struct Frontier {
+    end: SegmentId,
+    spare: Range<usize>,
+}
+
+pub struct Zone {
+    page_size: usize,
+    segments: Segments,
+    pages: BTreeMap<usize, PageId>,
+    frontier: Option<Frontier>,
+    /// For each queue, the latest mark among the segments that it holds.
+    latest_free: Vec<u64>,
+}
+
+impl Zone {
+    pub fn new(page_size: usize) -> Self {
+        Self {
+            page_size,
+            segments: Segments::default(),
+            pages: BTreeMap::new(),
+            frontier: None,
+            latest_free: Vec::new(),
+        }
+    }
+
+    pub fn reserved(&self) -> usize {
+        self.pages.len() * self.page_size
+    }
+
+    #[inline]
+    pub fn take(&mut self, size: usize, queue: Option<QueueId>) -> Option<(SegmentId, usize)> {
+        self.segments.take(size, queue)
+    }
+
+    #[inline]
+    pub fn put(&mut self, segment: SegmentId, freed: Option<Mark>) {
+        self.note(freed);
+        self.segments.put(segment, freed);
+    }
+
+    #[inline]
+    fn note(&mut self, freed: Option<Mark>) {
+        if let Some(Mark { queue, epoch }) = freed {
+            if queue.0 >= self.latest_free.len() {
+                self.latest_free.resize(queue.0 + 1, 0);
+            }
+            self.latest_free[queue.0] = epoch;
+        }
+    }
+
+    /// The frees that keep memory from `queue`.
+    pub fn pending_frees(&self, queue: Option<QueueId>) -> impl Iterator<Item = Mark> + '_ {
+        let others = self.segments.holders().filter(move |holder| Some(*holder) != queue);
+        others.map(|queue| Mark { queue, epoch: self.latest_free[queue.0] })
+    }
+
+    /// Opens to every stream the segments of other queues whose frees are done.
+    pub fn collect(&mut self, arena: &mut Arena, queue: Option<QueueId>) {
+        let pending: Marks = self.pending_frees(queue).collect();
+        arena.timeline.progress(&pending);
+        for mark in pending.iter() {
+            self.segments.share(mark.queue, |mark| arena.timeline.is_done(mark));
+        }
+        // Segments that have just been shared may lie beside the queue's own.
+        if let Some(queue) = queue.filter(|_| !pending.is_empty()) {
+            self.segments.rejoin(queue);
+        }
+    }
+
+    /// Maps pages at the frontier and takes `size` bytes there.
+    pub fn grow(&mut self, arena: &mut Arena, size: usize, claim: Claim) -> Result<(SegmentId, usize), Need> {
+        let usable = |gap: &Gap| gap.freed.is_none_or(|mark| Some(mark.queue) == claim.queue);
+        let last_gap = self.frontier.as_ref().and_then(|frontier| self.segments.last_gap(frontier.end));
+        let head_start = last_gap.filter(usable).map_or(0, |gap| gap.range.len());
+        let mut growth = size.saturating_sub(head_start).next_multiple_of(self.page_size);
+
+        let mut frontier = match self.frontier.take() {
+            Some(frontier) if frontier.spare.len() >= growth => frontier,
+            old => {
+                self.close(arena, old);
+                growth = size.next_multiple_of(self.page_size);
+                let ahead = (PAGES_AHEAD * self.page_size).min(arena.ledger.budget().next_multiple_of(self.page_size));
+                let spare = arena.take_addresses(growth, growth + ahead)?;
+                Frontier { end: self.segments.open_run(spare.start), spare }
+            }
+        };
+        let extended = self.extend(arena, &mut frontier, growth, claim);
+        let end = self.frontier.insert(frontier).end;
+        extended?;
+        let gap = self.segments.last_gap(end).expect("the run ends in the space just added");
+        Ok(self.segments.take_from(gap.id, size))
+    }
+
+    fn extend(&mut self, arena: &mut Arena, frontier: &mut Frontier, size: usize, claim: Claim) -> Result<(), Need> {
+        if size == 0 {
+            return Ok(());
+        }
+        let range = frontier.spare.start..frontier.spare.start + size;
+        let pages = arena.back_evenly(range.clone(), self.page_size, claim)?;
+        self.pages.extend(range.step_by(self.page_size).zip(pages));
+        // The pages may come from frees that are still queued on the claimant's stream.
+        let freed = claim.queue.map(|queue| arena.timeline.mark_unsealed(queue));
+        self.note(freed);
+        frontier.end = self.segments.extend_run(frontier.end, size, freed);
+        frontier.spare.start += size;
+        Ok(())
+    }
+
+    fn close(&mut self, arena: &mut Arena, frontier: Option<Frontier>) {
+        if let Some(Frontier { end, spare }) = frontier {
+            self.segments.close_run(end);
+            arena.put_addresses(spare);
+        }
+    }
+
+    fn whole_pages(&self, gap: &Gap) -> Range<usize> {
+        let start = self.pages.range(gap.range.clone()).next().map_or(gap.range.end, |(address, _)| *address);
+        start..start + (gap.range.end - start) / self.page_size * self.page_size
+    }
+
+    /// Gaps that may hold a page: first those that need no wait, then those that `queue` need not wait for.
+    fn large_gaps(&self, queue: Option<QueueId>) -> impl Iterator<Item = Gap> + '_ {
+        let others = self.segments.holders().map(Some).filter(move |holder| *holder != queue);
+        let holders = std::iter::once(None).chain(queue.map(Some)).chain(others);
+        holders.flat_map(|holder| self.segments.gaps(holder, self.page_size))
+    }
+
+    /// The bytes that `shed` could give up.
+    pub fn idle(&self) -> usize {
+        self.large_gaps(None).map(|gap| self.whole_pages(&gap).len()).sum()
+    }
+
+    /// Moves at least `bytes` of wholly free pages to the arena's pool if it can, and says how many it moved.
+    pub fn shed(&mut self, arena: &mut Arena, bytes: usize, queue: Option<QueueId>) -> usize {
+        let mut shed = 0;
+        for gap in self.large_gaps(queue).collect::<Vec<_>>() {
+            if shed >= bytes {
+                break;
+            }
+            let mut range = self.whole_pages(&gap);
+            if range.is_empty() {
+                continue;
+            }
+            range.start = range.end - (bytes - shed).min(range.len()).next_multiple_of(self.page_size);
+            self.segments.cut(gap.id, range.clone());
+            let pages = self.pages.extract_if(range.clone(), |_, _| true).map(|(_, page)| page).collect();
+            arena.unback(range.start, pages, &gap.freed.into_iter().collect());
+            arena.put_addresses(range.clone());
+            shed += range.len();
+        }
+        if self.pages.is_empty() {
+            let frontier = self.frontier.take();
+            self.close(arena, frontier);
+        }
+        shed
+    }
+}

@@ -1,0 +1,98 @@
+//! The hooks for allocating, freeing and asking how much is free. Each has its entry point's safety contract.
+
+use super::guarded;
+use crate::driver::table::{Entry, call, invoke};
+use crate::driver::{Code, Stream};
+use crate::runtime::{Answer, Runtime};
+
+type AllocAsync = Entry<unsafe extern "C" fn(*mut usize, usize, Stream) -> Code>;
+type FreeAsync = Entry<unsafe extern "C" fn(usize, Stream) -> Code>;
+
+/// Turns an answer into what the caller gets. `deliver` hands over a served value.
+#[inline]
+fn reply<T>(answer: Answer<T>, deliver: impl FnOnce(T), forward: impl FnOnce() -> Code) -> Code {
+    match answer {
+        Answer::Served(value) => {
+            deliver(value);
+            Code::SUCCESS
+        }
+        Answer::Refused(code) => code,
+        Answer::Forward => forward(),
+    }
+}
+
+pub unsafe extern "C" fn alloc(out: *mut usize, size: usize) -> Code {
+    guarded(|runtime| {
+        let entry = &runtime.driver().table.alloc;
+        let from_driver = || {
+            let mut address = 0;
+            // SAFETY: the output is a live local.
+            unsafe { call!(entry, &mut address, size) }.map(|()| address)
+        };
+        let answer = if out.is_null() { Answer::Forward } else { runtime.allocate(size, &from_driver) };
+        // SAFETY: the caller gives a writable output, and a null one is forwarded with its other arguments.
+        unsafe { reply(answer, |address| out.write(address), || invoke!(entry, out, size)) }
+    })
+}
+
+#[inline]
+unsafe fn alloc_on(runtime: &Runtime, entry: &AllocAsync, out: *mut usize, size: usize, stream: Stream) -> Code {
+    let from_driver = || {
+        let mut address = 0;
+        // SAFETY: the output is a live local, and the stream is the caller's.
+        unsafe { call!(entry, &mut address, size, stream) }.map(|()| address)
+    };
+    let answer = if out.is_null() { Answer::Forward } else { runtime.allocate_async(size, stream, &from_driver) };
+    // SAFETY: the caller gives a writable output, and a null one is forwarded with its other arguments.
+    unsafe { reply(answer, |address| out.write(address), || invoke!(entry, out, size, stream)) }
+}
+
+pub unsafe extern "C" fn alloc_async(out: *mut usize, size: usize, stream: Stream) -> Code {
+    // SAFETY: the arguments are the caller's.
+    guarded(|runtime| unsafe {
+        alloc_on(runtime, &runtime.driver().table.alloc_async, out, size, stream.or(Stream::LEGACY))
+    })
+}
+
+pub unsafe extern "C" fn alloc_async_ptsz(out: *mut usize, size: usize, stream: Stream) -> Code {
+    let stream = stream.or(Stream::PER_THREAD);
+    // SAFETY: the arguments are the caller's.
+    guarded(|runtime| unsafe { alloc_on(runtime, &runtime.driver().table.alloc_async_ptsz, out, size, stream) })
+}
+
+pub extern "C" fn free(address: usize) -> Code {
+    guarded(|runtime| {
+        // SAFETY: the argument is the caller's.
+        let to_driver = || unsafe { invoke!(runtime.driver().table.free, address) };
+        reply(runtime.free(address, &to_driver), drop, to_driver)
+    })
+}
+
+#[inline]
+fn free_on(runtime: &Runtime, entry: &FreeAsync, address: usize, stream: Stream) -> Code {
+    // SAFETY: the arguments are the caller's.
+    let to_driver = || unsafe { invoke!(entry, address, stream) };
+    reply(runtime.free_async(address, stream, &to_driver), drop, to_driver)
+}
+
+pub extern "C" fn free_async(address: usize, stream: Stream) -> Code {
+    guarded(|runtime| free_on(runtime, &runtime.driver().table.free_async, address, stream.or(Stream::LEGACY)))
+}
+
+pub extern "C" fn free_async_ptsz(address: usize, stream: Stream) -> Code {
+    guarded(|runtime| free_on(runtime, &runtime.driver().table.free_async_ptsz, address, stream.or(Stream::PER_THREAD)))
+}
+
+pub unsafe extern "C" fn info(free: *mut usize, total: *mut usize) -> Code {
+    guarded(|runtime| match runtime.driver().memory_info() {
+        Ok(actual) => {
+            let info = runtime.memory_info(actual);
+            for (out, bytes) in [(free, info.free), (total, info.total)] {
+                // SAFETY: the caller gives outputs that are writable or null.
+                unsafe { out.as_mut() }.into_iter().for_each(|out| *out = bytes);
+            }
+            Code::SUCCESS
+        }
+        Err(error) => error.code,
+    })
+}

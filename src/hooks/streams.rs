@@ -1,0 +1,37 @@
+//! The hooks that follow the lives of streams and captures. They pass every call on unchanged.
+
+use super::guarded;
+use crate::driver::table::invoke;
+use crate::driver::{Code, CudaGraph, Stream};
+
+pub extern "C" fn destroy(stream: Stream) -> Code {
+    guarded(|runtime| {
+        runtime.forget_stream(stream);
+        // SAFETY: the argument is the caller's.
+        unsafe { invoke!(runtime.driver().table.stream_destroy, stream) }
+    })
+}
+
+/// Defines hooks that wrap the original call in a method of the runtime. Each is named after its entry point.
+macro_rules! capture_hooks {
+    ($($name:ident($($argument:ident: $type:ty),*) = $method:ident, $default:ident;)*) => {$(
+        pub unsafe extern "C" fn $name(stream: Stream $(, $argument: $type)*) -> Code {
+            guarded(|runtime| {
+                // SAFETY: the arguments are the caller's.
+                let original = || unsafe { invoke!(runtime.driver().table.$name, stream $(, $argument)*) };
+                runtime.$method(stream.or(Stream::$default), original)
+            })
+        }
+    )*};
+}
+
+capture_hooks! {
+    begin_capture_v1() = begin_capture, LEGACY;
+    begin_capture_v1_ptsz() = begin_capture, PER_THREAD;
+    begin_capture(mode: u32) = begin_capture, LEGACY;
+    begin_capture_ptsz(mode: u32) = begin_capture, PER_THREAD;
+    begin_capture_to(graph: CudaGraph, nodes: usize, edges: usize, count: usize, mode: u32) = begin_capture, LEGACY;
+    begin_capture_to_ptsz(graph: CudaGraph, nodes: usize, edges: usize, count: usize, mode: u32) = begin_capture, PER_THREAD;
+    end_capture(graph: *mut CudaGraph) = end_capture, LEGACY;
+    end_capture_ptsz(graph: *mut CudaGraph) = end_capture, PER_THREAD;
+}

@@ -1,0 +1,82 @@
+//! What vramp needs from the operating system: shared libraries, thread identity and process exit.
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::ffi::OsStr;
+use std::io::Write;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use libloading::os::unix;
+
+pub const DRIVER_LIBRARY: &str = "libcuda.so.1";
+pub const VRAMP_LIBRARY: &str = "libvramp.so";
+pub const SIMULATOR_LIBRARY: &str = "libvramp_sim.so";
+
+/// A shared library that stays loaded for the life of the process.
+#[derive(Clone, Copy)]
+pub struct Library(&'static unix::Library);
+
+impl Library {
+    pub fn open(name: impl AsRef<OsStr>) -> Result<Self, libloading::Error> {
+        Self::open_with(name.as_ref(), 0)
+    }
+
+    /// The first library loaded under this name, if any.
+    pub fn already_loaded(name: &str) -> Option<Self> {
+        Self::open_with(name.as_ref(), libc::RTLD_NOLOAD).ok()
+    }
+
+    fn open_with(name: &OsStr, flags: i32) -> Result<Self, libloading::Error> {
+        // SAFETY: only the GPU driver, its simulator and vramp are opened. Their initialisers have no
+        // preconditions, and their finalisers never run early because the handle is leaked.
+        let library = unsafe { unix::Library::open(Some(name), unix::RTLD_LAZY | unix::RTLD_LOCAL | flags) }?;
+        Ok(Self(Box::leak(Box::new(library))))
+    }
+
+    pub fn address_of(self, symbol: &str) -> Option<usize> {
+        // SAFETY: the symbol is read as a bare address and not called here.
+        let symbol = unsafe { self.0.get::<*const ()>(symbol.as_bytes()) }.ok()?;
+        Some(*symbol as usize).filter(|&address| address != 0)
+    }
+}
+
+/// Whether both addresses lie in the same loaded binary.
+pub fn same_binary(first: usize, second: usize) -> bool {
+    let base = |address: usize| {
+        // SAFETY: `Dl_info` is plain data, and `dladdr` only compares the address.
+        unsafe {
+            let mut info: libc::Dl_info = std::mem::zeroed();
+            libc::dladdr(address as *const _, &mut info);
+            info.dli_fbase
+        }
+    };
+    base(first) == base(second)
+}
+
+/// Names a thread for the life of the process. Unlike `std::thread::current`, it works during thread teardown.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ThreadToken(u64);
+
+impl ThreadToken {
+    #[inline]
+    pub fn current() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        thread_local!(static TOKEN: Cell<u64> = const { Cell::new(0) });
+        TOKEN.with(|token| {
+            if token.get() == 0 {
+                token.set(NEXT.fetch_add(1, Ordering::Relaxed));
+            }
+            Self(token.get())
+        })
+    }
+}
+
+pub fn at_exit(handler: extern "C" fn()) {
+    // SAFETY: the library is linked with `nodelete`, so the handler's code outlives the registration.
+    unsafe { libc::atexit(handler) };
+}
+
+/// Writes one line to the host's standard error. Unlike `eprintln!`, a closed stream is not a panic.
+pub fn tell_user(message: impl std::fmt::Display) {
+    let _ = std::io::stderr().write_all(format!("vramp: {message}\n").as_bytes());
+}

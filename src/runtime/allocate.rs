@@ -1,0 +1,178 @@
+//! `cuMemAlloc` and `cuMemAllocAsync`: from a graph, else from a heap, else from the driver.
+
+use std::time::Instant;
+
+use super::device::{Allocation, Locked, Source, State};
+use super::reclaim::{Failure, Requester};
+use super::streams::OnStream;
+use super::{Answer, Runtime};
+use crate::arena::{Need, QueueId};
+use crate::driver::{CaptureStatus, Code, DriverResult, Stream};
+use crate::graph::{GraphBlock, Order, Plan, Ticket};
+use crate::heap::{ALIGNMENT, LARGEST_SMALL_BLOCK};
+use crate::size::Bytes;
+
+/// Asks the driver's own allocator for the memory that the caller wanted.
+pub type FromDriver<'a> = &'a dyn Fn() -> DriverResult<usize>;
+
+type Provided = Result<(usize, Source), Failure>;
+
+impl Runtime {
+    pub fn allocate(&self, size: usize, from_driver: FromDriver) -> Answer<usize> {
+        let Some(context) = self.driver.current_context().filter(|_| size > 0) else { return Answer::Forward };
+        let Ok(device) = self.device_of(context).or_else(|_| self.device_of(context)) else { return Answer::Forward };
+        let mut state = device.lock();
+        let provided = state.provide(size, from_driver, |state| {
+            let attempt = |state: &mut State, claim| state.plain.provide(&mut state.arena, size, claim);
+            let (block, address) = state.persist(Requester::Hook { queue: None, graph: None }, attempt)?;
+            Ok((address, Source::Plain(block, context)))
+        });
+        state.conclude(provided, size, None)
+    }
+
+    #[inline]
+    pub fn allocate_async(&self, size: usize, stream: Stream, from_driver: FromDriver) -> Answer<usize> {
+        if size == 0 {
+            return Answer::Forward;
+        }
+        let Some(OnStream { mut state, key, queue }) = self.enter(stream) else { return Answer::Forward };
+        let capture = match state.arena.timeline.capture_status(stream) {
+            CaptureStatus::None => None,
+            CaptureStatus::Active => Some(state.arena.timeline.capture_serial()),
+            CaptureStatus::Unusable => return Answer::Forward,
+        };
+        if size > state.arena.ledger.budget() {
+            return if capture.is_some() { Answer::Forward } else { state.conclude(Err(Failure::NoRoom), size, None) };
+        }
+        let order = Order { queue, capture };
+        let (ticket, block) = match state.graphs.begin(key, size, order) {
+            None => (None, None),
+            Some((ticket, Plan::Replay(block))) => (Some(ticket), Some(block)),
+            Some((ticket, Plan::Place)) => (Some(ticket), state.place_in_graph(ticket, size, order)),
+            Some((ticket, Plan::Heap)) => (Some(ticket), None),
+        };
+        let provided = match block {
+            Some(block) => Ok((block.address(), Source::Graph(block, queue))),
+            // The driver makes it a node, and the CUDA graph owns the memory.
+            None if capture.is_some() => {
+                ticket.into_iter().for_each(|ticket| state.graphs.end(ticket, size, None));
+                return Answer::Forward;
+            }
+            None => match state.ordered.take(size, queue) {
+                Some((block, address)) => Ok((address, Source::Ordered(block, queue))),
+                None => state.provide(size, from_driver, |state| state.grow_heap(size, queue)),
+            },
+        };
+        if matches!(provided, Ok((_, Source::Graph(..) | Source::Ordered(..)))) {
+            let pool = &mut state.pool;
+            pool.used += size;
+            pool.used_peak = pool.used_peak.max(pool.used);
+        }
+        state.conclude(provided, size, ticket)
+    }
+}
+
+impl Locked<'_> {
+    #[cold]
+    fn place_in_graph(&mut self, ticket: Ticket, size: usize, order: Order) -> Option<GraphBlock> {
+        // Captured work does not run in the stream's order, so that order protects nothing for it.
+        let requester = Requester::Hook { queue: order.capture.is_none().then_some(order.queue), graph: Some(ticket) };
+        let attempt = |state: &mut State, claim| state.graphs.place(&mut state.arena, ticket, size, order, claim);
+        let block = self.device.mapping.as_ref().ok().and_then(|()| self.persist(requester, attempt).ok().flatten());
+        match block {
+            Some(_) => self.note_pool_growth(),
+            None => self.graphs.note_heap_served(ticket),
+        }
+        block
+    }
+
+    #[cold]
+    fn grow_heap(&mut self, size: usize, queue: QueueId) -> Provided {
+        let mut grow = |frugal| {
+            let attempt = |state: &mut State, claim| state.ordered.provide(&mut state.arena, size, claim, frugal);
+            self.persist(Requester::Hook { queue: Some(queue), graph: None }, attempt)
+        };
+        let (block, address) = match grow(false) {
+            Err(Failure::NoRoom) => grow(true),
+            result => result,
+        }?;
+        self.note_pool_growth();
+        Ok((address, Source::Ordered(block, queue)))
+    }
+
+    fn note_pool_growth(&mut self) {
+        self.pool.reserved_peak = self.pool.reserved_peak.max(self.pool_reserved());
+    }
+
+    /// Tries the arena if it is in use, and the driver if it is not or if mapping fails.
+    fn provide(
+        &mut self,
+        size: usize,
+        from_driver: FromDriver,
+        from_arena: impl FnOnce(&mut Self) -> Provided,
+    ) -> Provided {
+        if size > self.arena.ledger.budget() {
+            return Err(Failure::NoRoom);
+        }
+        if self.device.serves {
+            match from_arena(self) {
+                Err(Failure::Addresses(error) | Failure::NotReady(error) | Failure::Driver(error)) => {
+                    tracing::warn!(size = %Bytes(size), %error, "falling back to the driver's allocator");
+                    self.counters.driver_fallbacks += 1;
+                }
+                provided => return provided,
+            }
+        }
+        self.provide_from_driver(size, from_driver)
+    }
+
+    #[cold]
+    fn provide_from_driver(&mut self, size: usize, from_driver: FromDriver) -> Provided {
+        let charge =
+            size.next_multiple_of(if size > LARGEST_SMALL_BLOCK { self.arena.small_page() } else { ALIGNMENT });
+        self.persist(Requester::Hook { queue: None, graph: None }, |State { arena, counters, .. }, claim| {
+            arena.admit(charge, claim)?;
+            let address = from_driver().map_err(|error| match error.code {
+                Code::OUT_OF_MEMORY => {
+                    arena.release_pool();
+                    let required = charge.saturating_add_signed(-arena.room().hard).max(1);
+                    arena.lack(required, charge.max(required), claim)
+                }
+                _ => Need::Driver(error),
+            })?;
+            arena.ledger.charge(charge, Instant::now());
+            counters.driver_bytes += charge;
+            Ok((address, Source::Driver(charge)))
+        })
+    }
+
+    #[inline]
+    fn conclude(&mut self, provided: Provided, size: usize, ticket: Option<Ticket>) -> Answer<usize> {
+        match provided {
+            Ok((address, source)) => {
+                self.allocations.insert(address, Allocation { size, source, ticket });
+                let counters = &mut self.counters;
+                *match source {
+                    Source::Plain(..) => &mut counters.plain_allocations,
+                    Source::Ordered(..) => &mut counters.ordered_allocations,
+                    Source::Graph(..) => &mut counters.graph_allocations,
+                    Source::Driver(_) => &mut counters.driver_allocations,
+                } += 1;
+                Answer::Served(address)
+            }
+            Err(failure) => Answer::Refused(self.refuse(failure, size, ticket)),
+        }
+    }
+
+    #[cold]
+    fn refuse(&mut self, failure: Failure, size: usize, ticket: Option<Ticket>) -> Code {
+        ticket.into_iter().for_each(|ticket| self.graphs.end(ticket, size, None));
+        self.counters.refusals += 1;
+        tracing::warn!("{}", self.explain(failure, format_args!("allocate {}", Bytes(size))));
+        match failure {
+            Failure::Driver(error) => error.code,
+            Failure::Callback { .. } => Code::UNKNOWN,
+            Failure::NoRoom | Failure::Busy | Failure::Addresses(_) | Failure::NotReady(_) => Code::OUT_OF_MEMORY,
+        }
+    }
+}

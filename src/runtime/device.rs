@@ -1,0 +1,155 @@
+//! Everything that vramp keeps for one device.
+
+use std::ops::{Deref, DerefMut};
+
+use parking_lot::{Mutex, MutexGuard, RwLock};
+use rustc_hash::FxHashMap;
+
+use super::settings::{Mode, Settings};
+use super::stats::DeviceStats;
+use crate::arena::{Arena, QueueId};
+use crate::driver::{Context, Driver, MemoryInfo, Ordinal, Pool};
+use crate::error::{ErrorKind, Result};
+use crate::graph::{GraphBlock, Graphs, Ticket};
+use crate::heap::{OrderedBlock, OrderedHeap, PlainBlock, PlainHeap};
+use crate::os;
+use crate::size::Bytes;
+use crate::weights::{Regions, Scratch};
+
+/// Who provided an allocation's memory.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Source {
+    Plain(PlainBlock, Context),
+    /// With the queue that it was allocated on.
+    Ordered(OrderedBlock, QueueId),
+    Graph(GraphBlock, QueueId),
+    /// With the bytes charged to the ledger.
+    Driver(usize),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Allocation {
+    pub size: usize,
+    pub source: Source,
+    pub ticket: Option<Ticket>,
+}
+
+/// What the driver's default pool would report for the stream-ordered memory that vramp serves in its place.
+#[derive(Default)]
+pub(super) struct PoolFigures {
+    pub used: usize,
+    pub used_peak: usize,
+    pub reserved_peak: usize,
+}
+
+pub(super) struct State {
+    pub arena: Arena,
+    pub plain: PlainHeap,
+    pub ordered: OrderedHeap,
+    pub graphs: Graphs,
+    pub regions: Regions,
+    pub scratch: FxHashMap<u64, Scratch>,
+    /// Every live allocation by address. Ownership is kept here so that it outlives any graph.
+    pub allocations: FxHashMap<usize, Allocation>,
+    pub pool: PoolFigures,
+    /// Only the counters are kept up. `Locked::stats` fills in the rest.
+    pub counters: DeviceStats,
+    /// Reclaim did not cure "not ready", and nothing has been mapped since. More would be in vain.
+    pub mapping_is_stuck: bool,
+}
+
+pub(super) struct Device {
+    pub driver: &'static Driver,
+    pub index: usize,
+    pub ordinal: Ordinal,
+    pub default_pool: Option<Pool>,
+    /// Why mapping cannot be used, if it cannot.
+    pub mapping: std::result::Result<(), String>,
+    /// Whether the heaps serve allocations. If not, the driver does.
+    pub serves: bool,
+    /// Shared by threads that synchronise a context, and taken alone by one that begins a capture.
+    pub capture_gate: RwLock<()>,
+    state: Mutex<State>,
+}
+
+/// A device with its lock held.
+pub(super) struct Locked<'a> {
+    pub device: &'a Device,
+    guard: MutexGuard<'a, State>,
+}
+
+impl Device {
+    pub fn new(
+        driver: &'static Driver,
+        index: usize,
+        ordinal: Ordinal,
+        context: Context,
+        info: MemoryInfo,
+        settings: &Settings,
+    ) -> Self {
+        let mut arena = Arena::new(driver, ordinal, context, info, settings.limits(index, info.total));
+        let mapping = arena.try_mapping();
+        match &mapping {
+            Ok(()) => {
+                tracing::info!(device = index, budget = %Bytes(arena.ledger.budget()), mode = ?settings.mode, "attached")
+            }
+            Err(why) => os::tell_user(format_args!("device {index} is left to the driver's own allocator: {why}")),
+        }
+        let state = State {
+            plain: PlainHeap::new(&arena),
+            ordered: OrderedHeap::new(&arena),
+            arena,
+            graphs: Graphs::default(),
+            regions: Regions::default(),
+            scratch: FxHashMap::default(),
+            allocations: FxHashMap::default(),
+            pool: PoolFigures::default(),
+            counters: DeviceStats::default(),
+            mapping_is_stuck: false,
+        };
+        Self {
+            driver,
+            index,
+            ordinal,
+            default_pool: driver.default_pool(ordinal).or_else(|_| driver.default_pool(ordinal)).ok(),
+            serves: mapping.is_ok() && settings.mode == Mode::Arena,
+            mapping,
+            capture_gate: RwLock::new(()),
+            state: Mutex::new(state),
+        }
+    }
+
+    #[inline]
+    pub fn lock(&self) -> Locked<'_> {
+        Locked { device: self, guard: self.state.lock() }
+    }
+
+    pub fn require_mapping(&self) -> Result<&Self> {
+        let refuse =
+            |why| ErrorKind::Unsupported.because(format!("device {} cannot map memory: {why}", self.ordinal.0));
+        self.mapping.as_ref().map(|()| self).map_err(refuse)
+    }
+}
+
+impl Locked<'_> {
+    /// Runs `work` with the lock let go. Anything may have changed afterwards.
+    pub fn unlocked<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        MutexGuard::unlocked(&mut self.guard, work)
+    }
+}
+
+impl Deref for Locked<'_> {
+    type Target = State;
+
+    #[inline]
+    fn deref(&self) -> &State {
+        &self.guard
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut State {
+        &mut self.guard
+    }
+}

@@ -1,0 +1,173 @@
+//! `cuMemFree` and `cuMemFreeAsync`. Either accepts any pointer, from any thread, with any device current.
+
+use std::time::Instant;
+
+use super::device::{Allocation, Locked, Source, State};
+use super::streams::OnStream;
+use super::{Answer, Runtime};
+use crate::arena::{Mark, QueueId, StreamKey};
+use crate::driver::{CaptureStatus, Code, Context, DriverResult, Stream};
+use crate::graph::Order;
+
+/// Passes the caller's free to the driver.
+pub type ToDriver<'a> = &'a dyn Fn() -> Code;
+
+impl Runtime {
+    /// Takes an allocation off its device's books. The error is the answer for an address that is not one.
+    fn withdraw(&self, address: usize) -> Result<(Locked<'_>, Allocation), Answer<()>> {
+        for device in self.devices_in_use() {
+            let mut state = device.lock();
+            if let Some(allocation) = state.allocations.remove(&address) {
+                return Ok((state, allocation));
+            }
+            if state.arena.owns_address(address) {
+                return Err(Answer::Refused(Code::INVALID_VALUE));
+            }
+        }
+        Err(Answer::Forward)
+    }
+
+    pub fn free(&self, address: usize, to_driver: ToDriver) -> Answer<()> {
+        let (mut state, allocation) = match self.withdraw(address) {
+            Ok(found) => found,
+            Err(answer) => return answer,
+        };
+        let freed = match allocation.source {
+            Source::Driver(_) => return state.free_in_driver(address, allocation, None, to_driver),
+            Source::Plain(_, context) => match state.synchronize(context) {
+                Ok(freed) => freed,
+                Err(error) => return state.restore(address, allocation, error.code),
+            },
+            // The caller vouches for its own work, but the block's last owner may still have some queued.
+            Source::Ordered(_, queue) | Source::Graph(_, queue) => Some(state.arena.timeline.mark_unsealed(queue)),
+        };
+        state.put(address, allocation, freed, None, None);
+        Answer::Served(())
+    }
+
+    #[inline]
+    pub fn free_async(&self, address: usize, stream: Stream, to_driver: ToDriver) -> Answer<()> {
+        let Some(OnStream { mut state, key, queue }) = self.enter(stream) else { return Answer::Forward };
+        match state.allocations.remove(&address) {
+            Some(allocation) => state.free_on(address, allocation, key, queue, to_driver),
+            None => {
+                drop(state);
+                self.free_from_afar(address, key, to_driver)
+            }
+        }
+    }
+
+    /// The stream's device does not own the address.
+    #[cold]
+    fn free_from_afar(&self, address: usize, key: StreamKey, to_driver: ToDriver) -> Answer<()> {
+        match self.withdraw(address) {
+            Ok((mut state, allocation)) if self.driver.capture_status(key.stream) == CaptureStatus::None => {
+                let queue = state.arena.timeline.queue(key);
+                let answer = state.free_on(address, allocation, key, queue, to_driver);
+                // This device is not told of the other's captures, so it must never record on that stream later.
+                let marks = [state.arena.timeline.mark_unsealed(queue)].into_iter().collect();
+                state.arena.timeline.seal_now(&marks);
+                answer
+            }
+            Ok((mut state, allocation)) => state.restore(address, allocation, Code::INVALID_VALUE),
+            Err(answer) => answer,
+        }
+    }
+}
+
+impl Locked<'_> {
+    #[inline]
+    fn free_on(
+        &mut self,
+        address: usize,
+        allocation: Allocation,
+        key: StreamKey,
+        queue: QueueId,
+        to_driver: ToDriver,
+    ) -> Answer<()> {
+        let short = self.arena.is_short();
+        let timeline = &mut self.arena.timeline;
+        let (freed, capture) = match (allocation.source, timeline.capture_status(key.stream)) {
+            (Source::Driver(_), _) => return self.free_in_driver(address, allocation, Some(key), to_driver),
+            // A graph reuses its memory on the same stream, and gets its event at the end of the pass.
+            (Source::Graph(..), CaptureStatus::None) => (timeline.mark(queue, false), None),
+            (_, CaptureStatus::None) => (timeline.mark(queue, short), None),
+            (Source::Graph(..), _) => (timeline.mark_unsealed(queue), Some(timeline.capture_serial())),
+            // A capture can free only what a capture allocated.
+            _ => return self.restore(address, allocation, Code::INVALID_VALUE),
+        };
+        self.put(address, allocation, Some(freed), Some(key), capture);
+        Answer::Served(())
+    }
+
+    #[inline]
+    fn put(
+        &mut self,
+        address: usize,
+        allocation: Allocation,
+        freed: Option<Mark>,
+        key: Option<StreamKey>,
+        capture: Option<u64>,
+    ) {
+        let State { arena, plain, ordered, graphs, pool, counters, .. } = &mut **self;
+        let Allocation { size, source, ticket } = allocation;
+        match source {
+            Source::Plain(block, _) => plain.put(arena, block, address, size, freed),
+            Source::Ordered(block, _) => {
+                ordered.put(block, freed);
+                pool.used -= size;
+            }
+            Source::Graph(block, _) => {
+                let (ticket, Mark { queue, epoch }) =
+                    ticket.zip(freed).expect("a graph's block has a ticket and a mark");
+                graphs.put(arena, ticket, block, Order { queue, capture }, epoch);
+                pool.used -= size;
+            }
+            Source::Driver(charge) => {
+                arena.ledger.credit(charge, Instant::now());
+                counters.driver_bytes -= charge;
+            }
+        }
+        if let Some(ticket) = ticket {
+            graphs.end(ticket, size, key);
+        }
+        counters.frees += 1;
+    }
+
+    #[cold]
+    fn free_in_driver(
+        &mut self,
+        address: usize,
+        allocation: Allocation,
+        key: Option<StreamKey>,
+        to_driver: ToDriver,
+    ) -> Answer<()> {
+        let code = self.unlocked(to_driver);
+        if !code.succeeded() {
+            return self.restore(address, allocation, code);
+        }
+        self.put(address, allocation, None, key, None);
+        Answer::Served(())
+    }
+
+    #[cold]
+    fn restore(&mut self, address: usize, allocation: Allocation, code: Code) -> Answer<()> {
+        self.allocations.insert(address, allocation);
+        Answer::Refused(code)
+    }
+
+    /// The wait that programs rely on `cuMemFree` for. It would destroy a capture, so during one it gives a mark.
+    fn synchronize(&mut self, context: Context) -> DriverResult<Option<Mark>> {
+        let device = self.device;
+        self.unlocked(|| {
+            let _no_capture_begins = device.capture_gate.read();
+            let mut state = device.lock();
+            if state.arena.timeline.is_capturing() {
+                return Ok(Some(state.arena.timeline.mark_context(context)));
+            }
+            drop(state);
+            let driver = device.driver;
+            driver.within(context, || driver.relaxed(|| driver.synchronize())).map(|()| None)
+        })
+    }
+}

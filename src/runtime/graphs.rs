@@ -1,0 +1,82 @@
+//! Malloc graphs, as a program uses them.
+
+use super::Runtime;
+use super::device::State;
+use crate::arena::{Arena, Marks};
+use crate::driver::Stream;
+use crate::error::{ErrorKind, Result};
+use crate::graph::{GraphStats, Graphs};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GraphHandle(pub u64);
+
+impl Runtime {
+    /// Makes a closed graph that watches `stream`. A `strict` one reports a break as an error.
+    pub fn create_graph(&self, stream: Stream, strict: bool) -> Result<GraphHandle> {
+        let key = self.key_of(stream.or(Stream::LEGACY))?;
+        let device = self.device_of(key.context)?;
+        let handle = self.new_handle(device);
+        let State { arena, graphs, .. } = &mut *device.lock();
+        graphs.create(arena, handle, key, strict);
+        Ok(GraphHandle(handle))
+    }
+
+    fn with_graph<T>(&self, handle: GraphHandle, call: impl FnOnce(&mut Graphs, &mut Arena) -> Result<T>) -> Result<T> {
+        let State { arena, graphs, .. } = &mut *self.device_of_handle(handle.0)?.lock();
+        call(graphs, arena)
+    }
+
+    fn release_graph(
+        &self,
+        handle: GraphHandle,
+        call: fn(&mut Graphs, &mut Arena, u64) -> Result<Marks>,
+    ) -> Result<()> {
+        let last_use = self.with_graph(handle, |graphs, arena| call(graphs, arena, handle.0))?;
+        self.device_of_handle(handle.0)?.lock().return_memory(&last_use);
+        Ok(())
+    }
+
+    /// Opens the root scope on this thread.
+    pub fn begin_pass(&self, handle: GraphHandle) -> Result<()> {
+        self.with_graph(handle, |graphs, _| graphs.begin_pass(handle.0))
+    }
+
+    pub fn push_scope(&self, handle: GraphHandle, name: &str) -> Result<()> {
+        self.with_graph(handle, |graphs, _| graphs.push(handle.0, name))
+    }
+
+    /// Closes the innermost scope, and says whether this visit to it had a break.
+    pub fn pop_scope(&self, handle: GraphHandle) -> Result<bool> {
+        self.with_graph(handle, |graphs, arena| graphs.pop(arena, handle.0))
+    }
+
+    pub fn set_graph_paused(&self, handle: GraphHandle, paused: bool) -> Result<()> {
+        self.with_graph(handle, |graphs, _| graphs.set_paused(handle.0, paused))
+    }
+
+    pub fn set_graph_stream(&self, handle: GraphHandle, stream: Stream) -> Result<()> {
+        let (key, device) = (self.key_of(stream.or(Stream::LEGACY))?, self.device_of_handle(handle.0)?);
+        let found = self.device_of(key.context)?.index;
+        if found != device.index {
+            let message = format!("the stream is on device {found} and the graph is on device {}", device.index);
+            return Err(ErrorKind::InvalidArgument.because(message));
+        }
+        device.lock().graphs.set_stream(handle.0, key)
+    }
+
+    pub fn abort_pass(&self, handle: GraphHandle) -> Result<()> {
+        self.with_graph(handle, |graphs, arena| graphs.abort(arena, handle.0))
+    }
+
+    pub fn reset_graph(&self, handle: GraphHandle) -> Result<()> {
+        self.release_graph(handle, Graphs::reset)
+    }
+
+    pub fn destroy_graph(&self, handle: GraphHandle) -> Result<()> {
+        self.release_graph(handle, Graphs::destroy)
+    }
+
+    pub fn graph_stats(&self, handle: GraphHandle) -> Result<GraphStats> {
+        self.with_graph(handle, |graphs, _| graphs.stats(handle.0))
+    }
+}

@@ -1,0 +1,145 @@
+//! The process's one instance: its settings and devices, who owns each pointer, and the order of reclaim.
+//!
+//! Each device has one lock over all its state. It is let go for every wait and every callback.
+
+mod allocate;
+mod capture;
+mod device;
+mod free;
+mod graphs;
+mod queries;
+mod reclaim;
+mod regions;
+mod scratch;
+pub mod settings;
+mod stats;
+mod streams;
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+
+use parking_lot::{Mutex, RwLock};
+use rustc_hash::FxHashMap;
+
+pub use graphs::GraphHandle;
+pub use regions::RegionHandle;
+pub use scratch::ScratchHandle;
+pub use stats::DeviceStats;
+
+use crate::driver::{Code, Context, Driver, DriverResult, Ordinal};
+use crate::error::{ErrorKind, Result};
+use crate::os;
+use crate::size::DeviceSizes;
+use device::Device;
+use settings::Settings;
+
+const MOST_DEVICES: usize = 64;
+
+/// What a hook should do with a call.
+pub enum Answer<T> {
+    Served(T),
+    Refused(Code),
+    /// It is none of vramp's business: pass it to the driver untouched.
+    Forward,
+}
+
+pub struct Runtime {
+    driver: &'static Driver,
+    settings: Mutex<Settings>,
+    devices: [OnceLock<Box<Device>>; MOST_DEVICES],
+    /// One more than the highest ordinal in use.
+    devices_end: AtomicUsize,
+    contexts: RwLock<FxHashMap<Context, usize>>,
+    handles: AtomicU64,
+}
+
+impl Runtime {
+    pub fn new(driver: &'static Driver, settings: Settings) -> Self {
+        Self {
+            driver,
+            settings: Mutex::new(settings),
+            devices: [const { OnceLock::new() }; MOST_DEVICES],
+            devices_end: AtomicUsize::new(0),
+            contexts: RwLock::default(),
+            handles: AtomicU64::new(1),
+        }
+    }
+
+    /// The driver, with its original entry points.
+    #[inline]
+    pub fn driver(&self) -> &'static Driver {
+        self.driver
+    }
+
+    /// Changes the settings that are given, for present and future devices, and reclaims down to them.
+    pub fn configure(&self, max_vram: Option<DeviceSizes>, headroom: Option<DeviceSizes>) {
+        let mut settings = self.settings.lock();
+        settings.max_vram = max_vram.unwrap_or(settings.max_vram.clone());
+        settings.headroom = headroom.unwrap_or(settings.headroom.clone());
+        for device in self.devices_in_use() {
+            let ledger = &mut device.lock().arena.ledger;
+            ledger.limits = settings.limits(device.index, ledger.total);
+        }
+        drop(settings);
+        self.devices_in_use().for_each(|device| device.lock().settle_shortfall());
+    }
+
+    fn devices_in_use(&self) -> impl Iterator<Item = &Device> {
+        let slots = &self.devices[..self.devices_end.load(Ordering::Acquire)];
+        slots.iter().filter_map(|slot| slot.get().map(Box::as_ref))
+    }
+
+    #[inline]
+    fn device_at(&self, index: usize) -> Option<&Device> {
+        self.devices.get(index)?.get().map(Box::as_ref)
+    }
+
+    /// The device behind a context, set up at its first use.
+    fn device_of(&self, context: Context) -> Result<&Device> {
+        if let Some(device) = self.contexts.read().get(&context).and_then(|index| self.device_at(*index)) {
+            return Ok(device);
+        }
+        let driver = self.driver;
+        let describe = || -> DriverResult<_> { Ok((driver.current_device()?, driver.memory_info()?)) };
+        let (ordinal, info) = driver.within(context, describe)?;
+        let index = usize::try_from(ordinal.0).ok().filter(|index| *index < MOST_DEVICES);
+        let index = index
+            .ok_or_else(|| ErrorKind::LimitExceeded.because(format!("only {MOST_DEVICES} devices are managed")))?;
+
+        // Held throughout, so that a change of settings cannot miss a device being set up.
+        let mut settings = self.settings.lock();
+        settings.complaints.drain(..).for_each(os::tell_user);
+        let device =
+            self.devices[index].get_or_init(|| Box::new(Device::new(driver, index, ordinal, context, info, &settings)));
+        self.devices_end.fetch_max(index + 1, Ordering::Release);
+        drop(settings);
+        device.lock().arena.note_context(context);
+        self.contexts.write().insert(context, index);
+        Ok(device)
+    }
+
+    /// The device that a caller names. The program must have a context there, since vramp makes none.
+    fn device_numbered(&self, ordinal: Ordinal) -> Result<&Device> {
+        if let Some(device) = usize::try_from(ordinal.0).ok().and_then(|index| self.device_at(index)) {
+            return Ok(device);
+        }
+        let no_context =
+            || ErrorKind::NoContext.because(format!("device {} has no CUDA context yet; use it once first", ordinal.0));
+        let count = self.driver.device_count().map_err(|_| no_context())?;
+        if !usize::try_from(ordinal.0).is_ok_and(|index| index < count) {
+            return Err(ErrorKind::InvalidArgument.because(format!("there is no device {}; {count} found", ordinal.0)));
+        }
+        let current = self.driver.current_context().filter(|_| self.driver.current_device() == Ok(ordinal));
+        self.device_of(current.or_else(|| self.driver.active_primary_context(ordinal)).ok_or_else(no_context)?)
+    }
+
+    /// A number that is never used again and that tells its device.
+    fn new_handle(&self, device: &Device) -> u64 {
+        self.handles.fetch_add(1, Ordering::Relaxed) * MOST_DEVICES as u64 + device.index as u64
+    }
+
+    fn device_of_handle(&self, handle: u64) -> Result<&Device> {
+        let device = usize::try_from(handle % MOST_DEVICES as u64).ok().and_then(|index| self.device_at(index));
+        device.ok_or_else(|| ErrorKind::InvalidHandle.because("the handle was not made by vramp"))
+    }
+}

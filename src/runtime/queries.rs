@@ -1,0 +1,76 @@
+//! The driver's memory figures, corrected for what vramp holds.
+
+use super::Runtime;
+use super::device::{Device, Locked, State};
+use crate::driver::{MemoryInfo, Pool, PoolAttribute};
+
+impl Runtime {
+    /// What `cuMemGetInfo` reports for the current context, given the driver's own figures.
+    pub fn memory_info(&self, actual: MemoryInfo) -> MemoryInfo {
+        let Some(Ok(device)) = self.driver.current_context().map(|context| self.device_of(context)) else {
+            return actual;
+        };
+        let state = device.lock();
+        let ledger = &state.arena.ledger;
+        // Idle memory above a cap that was lowered is not free.
+        let under_cap = (ledger.budget() + state.idle_bytes()).saturating_sub(ledger.held());
+        MemoryInfo { free: under_cap.min(actual.free + state.idle_bytes()), total: ledger.budget() }
+    }
+
+    fn device_with_pool(&self, pool: Pool) -> Option<&Device> {
+        self.devices_in_use().find(|device| device.default_pool == Some(pool))
+    }
+
+    /// What vramp adds to the driver's figure for a pool.
+    pub fn pool_share(&self, pool: Pool, attribute: PoolAttribute) -> usize {
+        let Some(state) = self.device_with_pool(pool).map(Device::lock) else { return 0 };
+        match attribute {
+            PoolAttribute::Reserved => state.pool_reserved(),
+            PoolAttribute::ReservedPeak => state.pool.reserved_peak.max(state.pool_reserved()),
+            PoolAttribute::Used => state.pool.used,
+            PoolAttribute::UsedPeak => state.pool.used_peak,
+        }
+    }
+
+    pub fn reset_pool_peak(&self, pool: Pool, attribute: PoolAttribute) {
+        let Some(mut state) = self.device_with_pool(pool).map(Device::lock) else { return };
+        match attribute {
+            PoolAttribute::ReservedPeak => state.pool.reserved_peak = state.pool_reserved(),
+            PoolAttribute::UsedPeak => state.pool.used_peak = state.pool.used,
+            PoolAttribute::Reserved | PoolAttribute::Used => {}
+        }
+    }
+
+    /// Like the driver's trim, it does not wait: pages whose frees are still queued go once they are seen to be done.
+    pub fn trim_pool(&self, pool: Pool, keep: usize) {
+        let Some(mut state) = self.device_with_pool(pool).map(Device::lock) else { return };
+        let excess = state.pool_reserved().saturating_sub(keep);
+        let State { arena, ordered, graphs, .. } = &mut *state;
+        let shed = ordered.shed(arena, excess, None);
+        graphs.shed(arena, excess.saturating_sub(shed), false, None);
+        state.return_finished_memory();
+    }
+
+    /// Returns all idle memory to the driver, on every device.
+    pub fn trim(&self) {
+        for mut state in self.devices_in_use().map(Device::lock) {
+            let State { arena, plain, ordered, graphs, .. } = &mut *state;
+            plain.shed(arena, usize::MAX);
+            ordered.shed(arena, usize::MAX, None);
+            graphs.shed(arena, usize::MAX, false, None);
+            let pending = arena.retired_marks();
+            state.return_memory(&pending);
+        }
+    }
+}
+
+impl Locked<'_> {
+    pub fn pool_reserved(&self) -> usize {
+        self.ordered.reserved() + self.graphs.physical_bytes()
+    }
+
+    /// Memory that vramp holds and that anything can have for the asking.
+    pub fn idle_bytes(&self) -> usize {
+        self.arena.pooled_bytes() + self.plain.idle() + self.ordered.idle() + self.graphs.idle(false, None)
+    }
+}

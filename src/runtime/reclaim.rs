@@ -1,0 +1,301 @@
+//! Meets the needs of the lower layers: waits for queued work, and takes memory back, cheapest first.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use super::device::{Locked, State};
+use crate::arena::{Claim, Marks, Need, Progress, QueueId, Shortfall};
+use crate::driver::{DriverError, PoolAttribute};
+use crate::error::{Error, ErrorKind};
+use crate::graph::Ticket;
+use crate::size::{Bytes, MIB};
+use crate::weights::{Callbacks, PageOut, Reach, Victims};
+
+const LONGEST_WAIT: Duration = Duration::from_secs(30);
+/// The later work may be waiting for this very thread, which the bare driver would not have blocked.
+const LONGEST_WAIT_BEHIND_LATER_WORK: Duration = Duration::from_secs(3);
+const LONGEST_WAIT_FOR_UNKNOWN: Duration = Duration::from_millis(50);
+const EVENT_LATENCY: Duration = Duration::from_micros(500);
+
+const MOST_ROUNDS: usize = 256;
+/// From this round on a request keeps the lock while it waits, so that other threads stop taking what it frees.
+const ROUNDS_BEFORE_HOLDING: usize = 12;
+/// What is released, a round at a time, to a driver that keeps answering "not ready".
+const OFFERINGS: [usize; 5] = [64 * MIB, 128 * MIB, 256 * MIB, 512 * MIB, 1024 * MIB];
+
+thread_local!(static IN_CALLBACK: Cell<bool> = const { Cell::new(false) });
+
+pub(super) fn in_callback() -> bool {
+    IN_CALLBACK.get()
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Requester {
+    /// A hooked call, whose caller may hold locks that a callback needs.
+    Hook {
+        queue: Option<QueueId>,
+        graph: Option<Ticket>,
+    },
+    Api,
+    /// It may take only from lower priorities, and it misses sooner than eat into the headroom.
+    Fault {
+        region: u64,
+        end: usize,
+    },
+}
+
+impl Requester {
+    fn terms(self, shortfall: Shortfall) -> Shortfall {
+        match self {
+            Self::Fault { .. } => Shortfall { required: shortfall.wanted, ..shortfall },
+            Self::Hook { .. } | Self::Api => shortfall,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Failure {
+    NoRoom,
+    /// The memory is there, but the work that uses it did not end in time.
+    Busy,
+    Addresses(DriverError),
+    NotReady(DriverError),
+    Driver(DriverError),
+    Callback {
+        offset: usize,
+    },
+}
+
+impl Locked<'_> {
+    /// Tries `attempt` until it succeeds or nothing more can be done for it.
+    pub fn persist<T>(
+        &mut self,
+        requester: Requester,
+        mut attempt: impl FnMut(&mut State, Claim) -> Result<T, Need>,
+    ) -> Result<T, Failure> {
+        let queue = if let Requester::Hook { queue, .. } = requester { queue } else { None };
+        let mut claim = Claim { queue, keep_headroom: true, can_wait: true };
+        let (mut offerings, mut last_resorts_left) = (OFFERINGS.iter(), true);
+        let maps_before = self.arena.counts.maps;
+        let mut round = 0;
+        let result = loop {
+            round += 1;
+            let hold = round > ROUNDS_BEFORE_HOLDING;
+            match attempt(self, claim) {
+                Ok(value) => break Ok(value),
+                Err(_) if round == MOST_ROUNDS => break Err(Failure::Busy),
+                Err(Need::Completion(marks)) if self.wait(&marks, hold) => {}
+                Err(Need::Completion(_)) if claim.can_wait => claim.can_wait = false,
+                Err(Need::Completion(_)) => break Err(Failure::Busy),
+                Err(Need::Memory(shortfall)) => match self.reclaim(requester, requester.terms(shortfall)) {
+                    Err(failure) => break Err(failure),
+                    Ok(1..) => {}
+                    Ok(0) if claim.keep_headroom && !matches!(requester, Requester::Fault { .. }) => {
+                        claim.keep_headroom = false;
+                    }
+                    Ok(0)
+                        if std::mem::take(&mut last_resorts_left) && self.try_last_resorts(requester, claim, hold) => {}
+                    Ok(0) => break Err(if claim.can_wait { Failure::NoRoom } else { Failure::Busy }),
+                },
+                Err(Need::Readiness(error)) => match offerings.next().filter(|_| !self.mapping_is_stuck) {
+                    Some(&bytes) if self.offer(requester, bytes, hold) => {}
+                    _ => {
+                        self.mapping_is_stuck |= offerings.len() + 1 < OFFERINGS.len();
+                        break Err(Failure::NotReady(error));
+                    }
+                },
+                Err(Need::Addresses(error)) => break Err(Failure::Addresses(error)),
+                Err(Need::Driver(error)) => break Err(Failure::Driver(error)),
+            }
+        };
+        self.mapping_is_stuck &= result.is_err() || self.arena.counts.maps == maps_before;
+        if self.arena.pooled_bytes() > 0 {
+            self.arena.release_pool();
+        }
+        result
+    }
+
+    /// Reclaims down to the cap and the headroom, as far as that is possible.
+    pub fn settle_shortfall(&mut self) {
+        let _ = self.persist(Requester::Api, |state, claim| {
+            state.arena.make_room(0, claim).map_err(|need| match need {
+                Need::Memory(shortfall) => Need::Memory(Shortfall { required: 0, ..shortfall }),
+                other => other,
+            })
+        });
+    }
+
+    /// Polls until the marks are done, and says whether they were in time.
+    pub fn wait(&mut self, marks: &Marks, hold_lock: bool) -> bool {
+        let start = Instant::now();
+        loop {
+            let patience = match self.arena.timeline.progress(marks) {
+                Progress::Done => return true,
+                Progress::Running => LONGEST_WAIT,
+                Progress::RunningBehindLaterWork => LONGEST_WAIT_BEHIND_LATER_WORK,
+                Progress::Unknown => LONGEST_WAIT_FOR_UNKNOWN,
+            };
+            let waited = start.elapsed();
+            if waited > patience {
+                tracing::warn!(?waited, "gave up waiting for queued work that uses freed memory");
+                return false;
+            }
+            // A sleep overshoots by tens of microseconds, which would dominate a short wait.
+            let pause = || match waited.as_micros() {
+                ..200 => std::thread::yield_now(),
+                _ => std::thread::sleep((waited / 16).min(Duration::from_millis(1))),
+            };
+            if hold_lock { pause() } else { self.unlocked(pause) }
+        }
+    }
+
+    /// Waits for memory that has been given up, and returns it to the driver.
+    pub fn return_memory(&mut self, last_use: &Marks) {
+        self.wait(last_use, false);
+        self.arena.release_pool();
+    }
+
+    /// Returns given-up memory without waiting for the program's work. An event just recorded on an idle stream
+    /// still takes a moment to complete, so it gets that long.
+    pub fn return_finished_memory(&mut self) {
+        let (pending, start) = (self.arena.retired_marks(), Instant::now());
+        while self.arena.timeline.progress(&pending) != Progress::Done && start.elapsed() < EVENT_LATENCY {
+            self.unlocked(std::thread::yield_now);
+        }
+        self.arena.release_pool();
+    }
+
+    /// The callbacks that may run now, given those that the caller could stand.
+    pub fn allowed_callbacks(&self, tolerated: Callbacks) -> Callbacks {
+        if in_callback() || self.arena.timeline.is_capturing() { Callbacks::None } else { tolerated }
+    }
+
+    /// Frees memory from the cheapest source that has any, and says how much. The caller then tries again, which
+    /// measures the shortfall afresh. A request that cannot fit takes nothing.
+    fn reclaim(&mut self, requester: Requester, shortfall: Shortfall) -> Result<usize, Failure> {
+        let Shortfall { required, wanted } = shortfall;
+        let (reach, first, last, queue, asks) = match requester {
+            Requester::Hook { queue, graph } => {
+                (Reach::Everywhere, Callbacks::None, Callbacks::SafeInHooks, queue, graph)
+            }
+            Requester::Api => (Reach::Everywhere, Callbacks::All, Callbacks::All, None, None),
+            Requester::Fault { region, end } => {
+                (Reach::Below { region, end }, Callbacks::All, Callbacks::All, None, None)
+            }
+        };
+        let [first, last] =
+            [first, last].map(|callbacks| Victims { reach, callbacks: self.allowed_callbacks(callbacks) });
+        let takes_from_passes = required > 0 && !matches!(requester, Requester::Fault { .. });
+
+        let State { arena, plain, ordered, graphs, regions, .. } = &mut **self;
+        let weights = regions.evictable(last, required);
+        if weights < required {
+            let in_passes = if takes_from_passes { graphs.idle(true, asks) } else { 0 };
+            if weights + plain.idle() + ordered.idle() + graphs.idle(false, asks) + in_passes < required {
+                return Ok(0);
+            }
+        }
+        let mut freed = plain.shed(arena, wanted);
+        freed += ordered.shed(arena, wanted.saturating_sub(freed), queue);
+        if freed == 0 {
+            freed = graphs.shed(arena, wanted, false, asks);
+        }
+        if freed == 0 {
+            freed = self.evict(first, wanted)?;
+        }
+        if freed == 0 && takes_from_passes {
+            let State { arena, graphs, .. } = &mut **self;
+            freed = graphs.shed(arena, required, true, asks);
+        }
+        if freed == 0 && last.callbacks != first.callbacks {
+            freed = self.evict(last, wanted)?;
+        }
+        tracing::debug!(required = %Bytes(required), wanted = %Bytes(wanted), freed = %Bytes(freed), "reclaimed");
+        Ok(freed)
+    }
+
+    /// Moves weights to the arena's pool, and says how many bytes.
+    pub fn evict(&mut self, victims: Victims, bytes: usize) -> Result<usize, Failure> {
+        let State { arena, regions, .. } = &mut **self;
+        let eviction = regions.evict(arena, victims, bytes);
+        let mut outcome = Ok(eviction.evicted);
+        for page in &eviction.page_outs {
+            outcome = outcome.and_then(|freed| self.save(page).map(|()| freed));
+            let State { arena, regions, .. } = &mut **self;
+            let evicted = regions.end_page_out(arena, page, outcome.is_ok());
+            outcome = outcome.map(|freed| freed + evicted);
+        }
+        outcome
+    }
+
+    fn save(&mut self, page: &PageOut) -> Result<(), Failure> {
+        if !self.wait(&page.last_use, false) {
+            return Err(Failure::Busy);
+        }
+        let saved = self.unlocked(|| {
+            IN_CALLBACK.set(true);
+            let saved = (page.callback)(page.offsets.start, page.offsets.len());
+            IN_CALLBACK.set(false);
+            saved
+        });
+        if saved { Ok(()) } else { Err(Failure::Callback { offset: page.offsets.start }) }
+    }
+
+    /// Says whether anything changed: the driver's own pool shrank, or frees of less than a page came through.
+    fn try_last_resorts(&mut self, requester: Requester, claim: Claim, hold: bool) -> bool {
+        let trimmed = self.trim_driver_pool();
+        let pending: Marks = self.plain.pending_frees().chain(self.ordered.pending_frees(claim.queue)).collect();
+        let worth_waiting = claim.can_wait && !pending.is_empty() && matches!(requester, Requester::Hook { .. });
+        (worth_waiting && self.wait(&pending, hold)) || trimmed
+    }
+
+    fn trim_driver_pool(&mut self) -> bool {
+        let driver = self.device.driver;
+        let Some(pool) = self.device.default_pool.filter(|_| !self.arena.timeline.is_capturing()) else { return false };
+        let trim = || {
+            let idle = driver.pool_attribute(pool, PoolAttribute::Reserved)?
+                > driver.pool_attribute(pool, PoolAttribute::Used)?;
+            if idle { driver.trim_pool(pool, 0).map(|()| true) } else { Ok(false) }
+        };
+        driver.relaxed(trim).unwrap_or(false)
+    }
+
+    /// Returns up to `bytes` to the driver, and says whether that or waiting may have helped.
+    fn offer(&mut self, requester: Requester, bytes: usize, hold: bool) -> bool {
+        let mut freed = 0;
+        while freed < bytes {
+            match self.reclaim(requester, Shortfall { required: 0, wanted: bytes - freed }) {
+                Ok(more @ 1..) => freed += more,
+                _ => break,
+            }
+        }
+        let pending = self.arena.retired_marks();
+        self.wait(&pending, hold);
+        self.arena.release_pool();
+        freed > 0 || !pending.is_empty()
+    }
+
+    /// Names a failure, with the figures that explain it. `what` is the thing that was asked for.
+    pub fn explain(&self, failure: Failure, what: impl std::fmt::Display) -> Error {
+        let (ledger, device) = (&self.arena.ledger, self.device.index);
+        let (kind, why) = match failure {
+            Failure::NoRoom => {
+                let (held, budget) = (Bytes(ledger.held()), Bytes(ledger.budget()));
+                let (room, pinned) =
+                    (ledger.room().hard, self.regions.iter().map(|region| region.stats().pinned_bytes));
+                let (room, pinned) = (Bytes(room.try_into().unwrap_or(0)), Bytes(pinned.sum()));
+                (
+                    ErrorKind::OutOfMemory,
+                    format!("{room} is free; vramp holds {held} of {budget}, {pinned} of it pinned weights"),
+                )
+            }
+            Failure::Busy => (ErrorKind::Timeout, "the work that uses the memory did not finish in time".into()),
+            Failure::Addresses(error) => (ErrorKind::OutOfAddresses, error.to_string()),
+            Failure::NotReady(error) | Failure::Driver(error) => (ErrorKind::Driver, error.to_string()),
+            Failure::Callback { offset } => {
+                (ErrorKind::CallbackFailed, format!("the page-out callback failed at offset {offset}"))
+            }
+        };
+        kind.because(format!("cannot {what} on device {device}: {why}"))
+    }
+}

@@ -1,0 +1,140 @@
+//! Statistics, and the file that they are written to at exit.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::Runtime;
+use super::device::Locked;
+use crate::driver::Ordinal;
+use crate::error::{ErrorKind, Result};
+use crate::os;
+use crate::weights::{Region, Scratch};
+
+/// Raised when a field changes its meaning or goes. New fields do not raise it.
+const STATS_FILE_VERSION: u32 = 1;
+
+/// One device's figures. A device that vramp has not been used on reports zeros.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DeviceStats {
+    /// Set this to the size of the struct before the call.
+    #[serde(skip)]
+    pub struct_size: usize,
+    pub device: usize,
+    /// The physical device's memory.
+    pub total_bytes: usize,
+    /// Zero when there is no cap.
+    pub cap_bytes: usize,
+    pub headroom_bytes: usize,
+    /// All that counts toward the cap: the sum of the next six fields.
+    pub held_bytes: usize,
+    pub heap_bytes: usize,
+    pub graph_bytes: usize,
+    pub weight_bytes: usize,
+    pub scratch_bytes: usize,
+    /// Allocations that the driver served.
+    pub driver_bytes: usize,
+    /// Pages on their way back to the driver.
+    pub pooled_bytes: usize,
+    pub peak_held_bytes: usize,
+    /// The part of `held_bytes` that is free for any use.
+    pub idle_bytes: usize,
+    /// Address space reserved from the driver.
+    pub address_bytes: usize,
+    pub live_allocations: usize,
+    /// `cuMemAlloc` calls that the heap served.
+    pub plain_allocations: u64,
+    /// `cuMemAllocAsync` calls that the heap served.
+    pub ordered_allocations: u64,
+    /// `cuMemAllocAsync` calls that a malloc graph served.
+    pub graph_allocations: u64,
+    /// Calls that the driver served and vramp counted.
+    pub driver_allocations: u64,
+    /// Calls that went to the driver because mapping failed.
+    pub driver_fallbacks: u64,
+    pub frees: u64,
+    /// Allocations that failed.
+    pub refusals: u64,
+    pub faults: u64,
+    pub misses: u64,
+    pub evicted_bytes: usize,
+    /// Pages mapped.
+    pub maps: u64,
+    /// Pages unmapped.
+    pub unmaps: u64,
+    /// Mapping calls repeated after "not ready".
+    pub retries: u64,
+    /// Unmaps and releases that the driver refused. Their pages are set aside and tried again.
+    pub failed_releases: u64,
+}
+
+#[derive(Serialize)]
+struct StatsFile {
+    format: &'static str,
+    version: u32,
+    pid: u32,
+    devices: Vec<DeviceStats>,
+}
+
+impl Locked<'_> {
+    fn stats(&mut self) -> DeviceStats {
+        let ledger = &self.arena.ledger;
+        DeviceStats {
+            struct_size: size_of::<DeviceStats>(),
+            device: self.device.index,
+            total_bytes: ledger.total,
+            cap_bytes: ledger.limits.cap.unwrap_or(0),
+            headroom_bytes: ledger.limits.headroom,
+            held_bytes: ledger.held(),
+            heap_bytes: self.plain.reserved() + self.ordered.reserved(),
+            graph_bytes: self.graphs.physical_bytes(),
+            weight_bytes: self.regions.iter().map(Region::resident_bytes).sum(),
+            scratch_bytes: self.scratch.values().map(Scratch::backed).sum(),
+            pooled_bytes: self.arena.pooled_bytes(),
+            peak_held_bytes: ledger.peak(),
+            idle_bytes: self.idle_bytes(),
+            address_bytes: self.arena.reserved_addresses(),
+            live_allocations: self.allocations.len(),
+            evicted_bytes: self.regions.evicted_bytes,
+            maps: self.arena.counts.maps,
+            unmaps: self.arena.counts.unmaps,
+            retries: self.arena.counts.retries,
+            failed_releases: self.arena.counts.failed_releases,
+            ..self.counters
+        }
+    }
+}
+
+impl Runtime {
+    /// It touches no device that vramp has not been used on.
+    pub fn stats(&self, ordinal: Ordinal) -> Result<DeviceStats> {
+        let count = || self.driver.device_count().unwrap_or(super::MOST_DEVICES);
+        let index =
+            usize::try_from(ordinal.0).ok().filter(|index| self.device_at(*index).is_some() || *index < count());
+        let device =
+            index.ok_or_else(|| ErrorKind::InvalidArgument.because(format!("there is no device {}", ordinal.0)))?;
+        let unused = DeviceStats { struct_size: size_of::<DeviceStats>(), device, ..DeviceStats::default() };
+        Ok(self.device_at(device).map_or(unused, |device| device.lock().stats()))
+    }
+
+    /// Writes the statistics file, if one is wanted and this process used a GPU.
+    pub fn write_stats_file(&self) {
+        let Some(path) = self.settings.lock().stats_file.clone() else { return };
+        let devices: Vec<_> = self.devices_in_use().map(|device| device.lock().stats()).collect();
+        if devices.is_empty() {
+            return;
+        }
+        let pid = std::process::id();
+        let path = path.to_str().map_or(path.clone(), |text| PathBuf::from(text.replace("%p", &pid.to_string())));
+        let text = serde_json::to_string_pretty(&StatsFile {
+            format: "vramp-stats",
+            version: STATS_FILE_VERSION,
+            pid,
+            devices,
+        });
+        if let Err(error) = text.map_err(std::io::Error::from).and_then(|text| std::fs::write(&path, text + "\n")) {
+            os::tell_user(format_args!("cannot write statistics to {}: {error}", path.display()));
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! A device's regions in order of priority, and the choice of what to evict.
+//!
+//! Eviction takes the lowest region's highest pages and lowers its watermark past them. Those pages then miss
+//! instead of evicting others, so a model larger than memory settles on a fixed resident set.
+
+use std::ops::Range;
+
+use super::region::{PageOutCallback, Region};
+use crate::arena::{Arena, Marks};
+
+/// Which pages an eviction may take.
+#[derive(Clone, Copy, Debug)]
+pub struct Victims {
+    pub reach: Reach,
+    pub callbacks: Callbacks,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Reach {
+    Everywhere,
+    /// For a fault that ends at page `end`: lower regions, then the region's own pages above the fault.
+    Below {
+        region: u64,
+        end: usize,
+    },
+    Within {
+        region: u64,
+    },
+    /// One region's pages above its watermark, whatever its limit.
+    AboveWatermark {
+        region: u64,
+    },
+}
+
+/// Which page-out callbacks may run. Regions with any other are passed over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Callbacks {
+    None,
+    SafeInHooks,
+    All,
+}
+
+/// A page that can go once its last use has ended and its callback has run. Pass it to `Regions::end_page_out`.
+pub struct PageOut {
+    pub region: u64,
+    pub offsets: Range<usize>,
+    pub last_use: Marks,
+    pub callback: PageOutCallback,
+    index: usize,
+    uses: u64,
+}
+
+#[derive(Default)]
+pub struct Eviction {
+    /// Already in the arena's pool.
+    pub evicted: usize,
+    pub page_outs: Vec<PageOut>,
+}
+
+#[derive(Default)]
+pub struct Regions {
+    /// Lowest priority first.
+    ordered: Vec<(u64, Region)>,
+    pub evicted_bytes: usize,
+}
+
+impl Victims {
+    /// The lowest page of the region that may be taken.
+    fn floor(self, id: u64, region: &Region) -> Option<usize> {
+        let allowed = match self.callbacks {
+            Callbacks::None => region.page_out.is_none(),
+            Callbacks::SafeInHooks => region.page_out.is_none() || region.page_out_in_hooks,
+            Callbacks::All => true,
+        };
+        let above_limit = region.limit().min(region.watermark());
+        match self.reach {
+            _ if !allowed => None,
+            Reach::Below { region, end } if region == id => Some(above_limit.max(end)),
+            Reach::Everywhere | Reach::Below { .. } => Some(above_limit),
+            Reach::Within { region } => (region == id).then_some(above_limit),
+            Reach::AboveWatermark { region: wanted } => (wanted == id).then_some(region.watermark()),
+        }
+    }
+}
+
+impl Regions {
+    /// A new region has the highest priority.
+    pub fn insert(&mut self, id: u64, region: Region) {
+        self.ordered.push((id, region));
+    }
+
+    fn position(&self, id: u64) -> Option<usize> {
+        self.ordered.iter().rposition(|(held, _)| *held == id)
+    }
+
+    pub fn get(&mut self, id: u64) -> Option<&mut Region> {
+        self.position(id).map(|position| &mut self.ordered[position].1)
+    }
+
+    pub fn remove(&mut self, id: u64) -> Option<Region> {
+        self.position(id).map(|position| self.ordered.remove(position).1)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Region> {
+        self.ordered.iter().map(|(_, region)| region)
+    }
+
+    /// Moves a region to the top and lifts its watermark.
+    pub fn prioritize(&mut self, id: u64) -> Option<()> {
+        let mut region = self.remove(id)?;
+        region.set_watermark(usize::MAX);
+        self.insert(id, region);
+        Some(())
+    }
+
+    pub fn deprioritize(&mut self, id: u64) -> Option<()> {
+        let position = self.position(id)?;
+        self.ordered[..=position].rotate_right(1);
+        Some(())
+    }
+
+    /// The candidates in the order of eviction, each as its region's position and its page.
+    fn candidates(&self, victims: Victims) -> impl Iterator<Item = (usize, usize)> + '_ {
+        let reach = match victims.reach {
+            Reach::Below { region, .. } => self.position(region).map_or(0, |position| position + 1),
+            _ => self.ordered.len(),
+        };
+        self.ordered[..reach].iter().enumerate().flat_map(move |(position, (id, region))| {
+            let pages = victims.floor(*id, region).into_iter().flat_map(|floor| region.evictable(floor));
+            pages.map(move |index| (position, index))
+        })
+    }
+
+    /// The first candidates that add up to `bytes`, each with its size.
+    fn choose(&self, victims: Victims, bytes: usize) -> impl Iterator<Item = (usize, usize, usize)> + '_ {
+        let mut chosen = 0;
+        self.candidates(victims).map_while(move |(position, index)| {
+            let size = self.ordered[position].1.page_bytes(index);
+            (chosen < bytes).then(|| {
+                chosen += size;
+                (position, index, size)
+            })
+        })
+    }
+
+    /// How much `evict` would take.
+    pub fn evictable(&self, victims: Victims, bytes: usize) -> usize {
+        self.choose(victims, bytes).map(|(_, _, size)| size).sum()
+    }
+
+    /// The work that still uses what `evict` would take.
+    pub fn last_use(&self, victims: Victims, bytes: usize) -> Marks {
+        let chosen = self.choose(victims, bytes);
+        chosen.flat_map(|(position, index, _)| self.ordered[position].1.last_use(index).iter()).collect()
+    }
+
+    pub fn evict(&mut self, arena: &mut Arena, victims: Victims, bytes: usize) -> Eviction {
+        arena.timeline.progress(&self.last_use(victims, bytes));
+        let chosen: Vec<_> = self.choose(victims, bytes).collect();
+        let mut eviction = Eviction::default();
+        for (position, index, size) in chosen {
+            let (id, region) = &mut self.ordered[position];
+            if let Some(callback) = region.page_out.clone() {
+                let (offsets, last_use) = (region.page_offsets(index), region.last_use(index).clone());
+                let uses = region.begin_page_out(index);
+                eviction.page_outs.push(PageOut { region: *id, offsets, last_use, callback, index, uses });
+            } else {
+                region.evict(arena, index);
+                region.lower_watermark(index);
+                eviction.evicted += size;
+            }
+        }
+        self.evicted_bytes += eviction.evicted;
+        eviction
+    }
+
+    /// Evicts the page if it was `saved` and has not been pinned since. Says how many bytes that freed.
+    pub fn end_page_out(&mut self, arena: &mut Arena, page_out: &PageOut, saved: bool) -> usize {
+        let Some(region) = self.get(page_out.region) else { return 0 };
+        if !(region.end_page_out(page_out.index, page_out.uses) && saved) {
+            return 0;
+        }
+        region.evict(arena, page_out.index);
+        region.lower_watermark(page_out.index);
+        let size = region.page_bytes(page_out.index);
+        self.evicted_bytes += size;
+        size
+    }
+}
