@@ -19,7 +19,7 @@ const WINDOW_SIZE: usize = 2 << 40;
 #[derive(Default)]
 pub struct Linear {
     pub allocations: BTreeMap<usize, Allocation>,
-    /// Pool blocks whose free is still queued, which that queue may reuse: (queue, pool, footprint, address).
+    /// Pool blocks whose free is still queued, which that queue may reuse: (queue, pool, size, address).
     reusable: BTreeSet<(Id, Id, usize, usize)>,
     /// The addresses of opened IPC handles, by exporting process and buffer id.
     pub imports: BTreeMap<(u32, Id), usize>,
@@ -100,12 +100,12 @@ impl Linear {
     }
 
     /// Revives a block whose free is queued in `queue`. The new buffer id turns that free into nothing.
+    /// The size must be the same, because the work ahead of the free is still checked against it.
     pub fn reuse(&mut self, queue: Id, pool: Id, size: usize) -> Option<usize> {
-        let footprint = footprint(size).ok()?;
-        let key = *self.reusable.range((queue, pool, footprint, 0)..(queue, pool, footprint + 1, 0)).next()?;
+        let key = *self.reusable.range((queue, pool, size, 0)..(queue, pool, size + 1, 0)).next()?;
         self.reusable.remove(&key);
         let allocation = self.allocations.get_mut(&key.3)?;
-        (allocation.size, allocation.buffer_id, allocation.freed_in) = (size, new_id(), None);
+        (allocation.buffer_id, allocation.freed_in) = (new_id(), None);
         Some(key.3)
     }
 
@@ -163,7 +163,7 @@ impl Sim {
             }
             Origin::Pool(pool) => {
                 if let Some(queue) = allocation.freed_in {
-                    self.linear.reusable.remove(&(queue, pool, footprint, address));
+                    self.linear.reusable.remove(&(queue, pool, allocation.size, address));
                 }
                 self.return_to_pool(pool, footprint, allocation.freed_in.is_some());
             }
@@ -268,9 +268,9 @@ pub fn free_in_stream(call: &mut Call, address: usize, stream: Id) -> Result {
         call.remove_allocation(address);
     } else {
         allocation.freed_in = Some(queue);
-        let (buffer_id, footprint) = (allocation.buffer_id, allocation.footprint());
+        let (buffer_id, size, footprint) = (allocation.buffer_id, allocation.size, allocation.footprint());
         if let Origin::Pool(pool) = allocation.origin {
-            call.linear.reusable.insert((queue, pool, footprint, address));
+            call.linear.reusable.insert((queue, pool, size, address));
             call.pool_mut(pool).note_queued_free(footprint);
         }
         call.enqueue(queue, Work::Free { address, buffer_id });
