@@ -1,6 +1,8 @@
 //! What vramp needs from the operating system: shared libraries, thread identity and process exit.
 #![allow(unsafe_code)]
 
+pub mod launch;
+
 use std::cell::Cell;
 use std::ffi::OsStr;
 use std::io::Write;

@@ -1,0 +1,105 @@
+//! Finds the files that come with the command.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use clap::ValueEnum;
+use vramp::os::{SIMULATOR_LIBRARY, VRAMP_LIBRARY};
+
+use crate::failure::{Outcome, Status};
+
+const LIBRARY_VARIABLE: &str = "VRAMP_LIBRARY";
+const PACKAGE: &str = "vramp";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum File {
+    Library,
+    Header,
+    Simulator,
+}
+
+impl File {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Library => VRAMP_LIBRARY,
+            Self::Header => "vramp.h",
+            Self::Simulator => SIMULATOR_LIBRARY,
+        }
+    }
+
+    /// Its absolute path.
+    pub fn find(self) -> Outcome<PathBuf> {
+        let chosen = chosen_library()?;
+        if let Some(library) = chosen.as_ref().filter(|_| self == Self::Library) {
+            return Ok(library.clone());
+        }
+        let executable = std::env::current_exe()?;
+        let home = executable.parent().unwrap_or(&executable);
+        let mut folders = (chosen.iter().filter_map(|library| library.parent()))
+            .chain([home])
+            .map(PathBuf::from)
+            .chain(installed_packages(home))
+            .chain(std::iter::once_with(|| package_according_to_python(home)).flatten());
+        folders.find_map(|folder| self.find_with_libraries_in(&folder)).ok_or_else(|| {
+            let (name, home) = (self.name(), home.display());
+            Status::Failed.because(format!(
+                "{name} is neither in {home} nor in the Python package; set {LIBRARY_VARIABLE} to the library's path"
+            ))
+        })
+    }
+
+    fn find_with_libraries_in(self, folder: &Path) -> Option<PathBuf> {
+        // The climb leads from cargo's `target/[TRIPLE/]PROFILE` to the source tree.
+        let climb = folder.ancestors().take(if folder.join("deps").is_dir() { 4 } else { 1 });
+        let includes = climb.map(|ancestor| ancestor.join("include")).filter(|_| self == Self::Header);
+        [folder.into()].into_iter().chain(includes).map(|place| place.join(self.name())).find(|path| path.is_file())
+    }
+}
+
+fn chosen_library() -> Outcome<Option<PathBuf>> {
+    let Some(path) = std::env::var_os(LIBRARY_VARIABLE).filter(|path| !path.is_empty()) else { return Ok(None) };
+    let path = std::path::absolute(path)?;
+    if !path.is_file() {
+        return Err(Status::Failed.because(format!("{LIBRARY_VARIABLE} names {}, which is not a file", path.display())));
+    }
+    Ok(Some(path))
+}
+
+/// Where pip puts the package when it puts the command in `scripts`. Another version's package does not count.
+fn installed_packages(scripts: &Path) -> impl Iterator<Item = PathBuf> {
+    let prefix = scripts.parent().unwrap_or(scripts);
+    let pythons = ["lib", "lib64"]
+        .into_iter()
+        .flat_map(|lib| prefix.join(lib).read_dir().into_iter().flatten().flatten())
+        .filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"python"));
+    pythons
+        .flat_map(|python| ["site-packages", "dist-packages"].map(|site| python.path().join(site)))
+        .chain([prefix.into()])
+        .filter(|site| site.join(format!("{PACKAGE}-{}.dist-info", env!("CARGO_PKG_VERSION"))).is_dir())
+        .map(|site| site.join(PACKAGE))
+}
+
+/// Slower, but it also knows editable installs and unusual layouts.
+fn package_according_to_python(scripts: &Path) -> Option<PathBuf> {
+    let query = format!("import importlib.util as u; print(u.find_spec('{PACKAGE}').origin)");
+    // Isolated, so that a package in the current folder is not taken for the installed one.
+    let answer = Command::new(scripts.join("python3")).args(["-I", "-c", &query]).output().ok()?;
+    let module = Path::new(str::from_utf8(&answer.stdout).ok()?.trim_end());
+    module.parent().filter(|package| package.is_absolute()).map(PathBuf::from)
+}
+
+pub fn print_paths(only: Option<File>) -> Outcome {
+    let mut out = std::io::stdout();
+    if let Some(file) = only {
+        return Ok(writeln!(out, "{}", file.find()?.display())?);
+    }
+    let mut outcome = Ok(());
+    for (label, file) in [("library", File::Library), ("header", File::Header), ("simulator", File::Simulator)] {
+        match file.find() {
+            Ok(path) => writeln!(out, "{label:<10} {}", path.display())?,
+            Err(failure) => outcome = outcome.and(Err(failure)),
+        }
+    }
+    outcome
+}

@@ -1,0 +1,35 @@
+//! The `vramp` command.
+#![forbid(unsafe_code)]
+
+mod demo;
+mod failure;
+mod files;
+mod run;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// A drop-in GPU memory manager
+#[derive(Parser)]
+#[command(name = "vramp", version)]
+enum Subcommand {
+    /// Run a program with its GPU memory managed by vramp
+    Run(run::Options),
+    /// Page a model that is larger than the cap, and verify its bytes
+    Demo(demo::Options),
+    /// Print where the library, the header and the simulator are
+    Paths {
+        /// Print this file's path alone
+        file: Option<files::File>,
+    },
+}
+
+fn main() -> ExitCode {
+    let outcome = match Subcommand::parse() {
+        Subcommand::Run(options) => run::run(options),
+        Subcommand::Demo(options) => demo::run(options),
+        Subcommand::Paths { file } => files::print_paths(file),
+    };
+    outcome.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
+}

@@ -1,0 +1,111 @@
+//! `vramp run`: checks the settings, puts them in the environment, and becomes the program.
+
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::path::PathBuf;
+use std::process::Command;
+use std::str::FromStr;
+
+use vramp::os::launch;
+use vramp::runtime::settings::{HEADROOM_VARIABLE, MAX_VRAM_VARIABLE, MODE_VARIABLE, Mode, STATS_VARIABLE};
+use vramp::size::{DeviceSizes, Size};
+
+use crate::failure::{Outcome, Status};
+use crate::files::File;
+
+const SIMULATE_VARIABLE: &str = "VRAMP_SIMULATE";
+const SIMULATED_DEVICES_VARIABLE: &str = "VRAMP_SIM_DEVICES";
+
+#[derive(clap::Args)]
+#[command(after_help = "Sizes are binary, as in 8G, 7.5GiB or 512m. Each option is also an environment variable, \
+                        such as VRAMP_MAX_VRAM.")]
+pub struct Options {
+    /// The most device memory that the program may allocate: 8G, 80%, 0=8G,1=20G, or 0 for no cap
+    #[arg(long, value_name = "SIZE")]
+    max_vram: Option<OsString>,
+    /// What is kept free on the device for other programs [default: 256M]
+    #[arg(long, value_name = "SIZE")]
+    headroom: Option<OsString>,
+    /// arena serves allocations, count leaves them to the driver but caps them, off does nothing [default: arena]
+    #[arg(long, value_name = "arena|count|off")]
+    mode: Option<OsString>,
+    /// Replace the driver with a simulated device of this size, or several, as in 8G,4G
+    #[arg(long, value_name = "SIZE")]
+    simulate: Option<OsString>,
+    /// Write statistics here as JSON at exit; %p stands for the process id
+    #[arg(long, value_name = "FILE")]
+    stats: Option<OsString>,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+/// Returns only on failure.
+pub fn run(options: Options) -> Outcome {
+    let (program, arguments) = options.command.split_first().expect("clap requires a command");
+    let mut command = Command::new(program);
+    command.args(arguments);
+
+    let settings: [(_, _, _, Check); 4] = [
+        ("--max-vram", MAX_VRAM_VARIABLE, options.max_vram, readable_as::<DeviceSizes>),
+        ("--headroom", HEADROOM_VARIABLE, options.headroom, readable_as::<DeviceSizes>),
+        ("--mode", MODE_VARIABLE, options.mode, readable_as::<Mode>),
+        ("--stats", STATS_VARIABLE, options.stats, stats_path),
+    ];
+    for (option, variable, given, check) in settings {
+        command.envs(setting(option, variable, given, check)?.map(|value| (variable, value)));
+    }
+    let mut libraries = vec![File::Library];
+    if let Some(sizes) = setting("--simulate", SIMULATE_VARIABLE, options.simulate, simulated_sizes)? {
+        command.env(SIMULATED_DEVICES_VARIABLE, sizes);
+        libraries.push(File::Simulator);
+    }
+
+    let libraries: Outcome<Vec<PathBuf>> = libraries.into_iter().map(File::find).collect();
+    let libraries = libraries.map_err(|failure| Status::CannotPreload.because(failure.message))?;
+    launch::preload(&mut command, &libraries)
+        .map_err(|error| Status::CannotPreload.because(format!("cannot preload the library: {error}")))?;
+
+    let error = launch::replace_process(&mut command);
+    Err(match error.kind() {
+        ErrorKind::NotFound => Status::CommandNotFound.because(format!("{}: command not found", program.display())),
+        _ => Status::CannotExecute.because(format!("cannot run {}: {error}", program.display())),
+    })
+}
+
+/// Gives the value to put in the environment, or says what is wrong.
+type Check = fn(OsString) -> Result<OsString, String>;
+
+/// Inherited values are checked too: the library could only warn of a bad one, and would then run without it.
+fn setting(option: &str, variable: &str, given: Option<OsString>, check: Check) -> Outcome<Option<OsString>> {
+    let source = if given.is_some() { option } else { variable };
+    let value = given.or_else(|| std::env::var_os(variable).filter(|value| !value.is_empty()));
+    value.map(check).transpose().map_err(|why| Status::BadInput.because(format!("{source}: {why}")))
+}
+
+fn readable_as<T: FromStr<Err: ToString>>(value: OsString) -> Result<OsString, String> {
+    value.to_string_lossy().parse::<T>().map_err(|error| error.to_string())?;
+    Ok(value)
+}
+
+/// The simulator takes plain byte counts.
+fn simulated_sizes(value: OsString) -> Result<OsString, String> {
+    let bytes = |text: &str| match text.parse::<Size>().map_err(|error| error.message)? {
+        Size::Bytes(bytes @ 1..) => Ok(bytes.to_string()),
+        _ => Err(format!("{text:?} is not the size of a device; write it like 8G")),
+    };
+    Ok(value.to_string_lossy().split(',').map(bytes).collect::<Result<Vec<_>, _>>()?.join(",").into())
+}
+
+/// A mistake here would otherwise show only when the program ends.
+fn stats_path(value: OsString) -> Result<OsString, String> {
+    // Absolute, since the program's children may start in other folders.
+    let path = std::path::absolute(&value).map_err(|_| format!("{value:?} is not a file name"))?;
+    if path.is_dir() || value.to_string_lossy().ends_with(std::path::is_separator) {
+        return Err(format!("{} is a folder; name a file", path.display()));
+    }
+    match path.parent().filter(|folder| !folder.is_dir()) {
+        Some(folder) => Err(format!("there is no folder {}", folder.display())),
+        None => Ok(path.into()),
+    }
+}
