@@ -1,0 +1,29 @@
+"""A drop-in GPU memory manager: an address arena, weights paged on demand and a malloc graph.
+
+Importing this package loads nothing. The first call loads the library, which attaches it to the process.
+"""
+
+from ._errors import Error, ErrorCode
+from ._graph import MallocGraph
+from ._process import init, stats, trim, version
+from ._region import PageFlags, Region
+from ._scratch import ScratchBuffer
+from ._stats import GraphStats, RegionStats, Stats
+from ._view import DeviceView
+
+__all__ = [
+    "DeviceView",
+    "Error",
+    "ErrorCode",
+    "GraphStats",
+    "MallocGraph",
+    "PageFlags",
+    "Region",
+    "RegionStats",
+    "ScratchBuffer",
+    "Stats",
+    "init",
+    "stats",
+    "trim",
+    "version",
+]

@@ -1,0 +1,66 @@
+"""The declarations of `vramp.h`. A test holds them to the header."""
+
+import ctypes
+from ctypes import POINTER, Structure, c_bool, c_char_p, c_int, c_size_t, c_uint8, c_uint64, c_void_p
+
+GRAPH_STRICT = 1
+REGION_PAGE_OUT_IN_HOOKS = 1
+
+PageOutFunction = ctypes.CFUNCTYPE(c_int, c_void_p, c_size_t, c_size_t)
+
+
+class Settings(Structure):
+    _fields_ = (("struct_size", c_size_t), ("max_vram", c_char_p), ("headroom", c_char_p))
+
+
+class RegionOptions(Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("page_size", c_size_t),
+        ("flags", c_uint64),
+        ("page_out", PageOutFunction),
+        ("user_data", c_void_p),
+    )
+
+
+TEXT_FUNCTIONS = ("vramp_last_error", "vramp_version")
+
+# The parameters of the functions that return a `vramp_error_t`.
+PARAMETERS: dict[str, tuple[type, ...]] = {
+    "vramp_init": (POINTER(Settings),),
+    "vramp_stats": (c_int, c_void_p),
+    "vramp_trim": (),
+    "vramp_region_create": (c_int, c_size_t, POINTER(RegionOptions), POINTER(c_void_p)),
+    "vramp_region_destroy": (c_void_p,),
+    "vramp_region_fault": (c_void_p, c_size_t, c_size_t, POINTER(c_uint64)),
+    "vramp_region_unpin": (c_void_p, c_size_t, c_size_t, POINTER(c_void_p), c_size_t),
+    "vramp_region_invalidate": (c_void_p, c_size_t, c_size_t),
+    "vramp_region_prioritize": (c_void_p,),
+    "vramp_region_deprioritize": (c_void_p,),
+    "vramp_region_set_watermark": (c_void_p, c_size_t),
+    "vramp_region_set_limit": (c_void_p, c_size_t),
+    "vramp_region_evict": (c_void_p, c_size_t, POINTER(c_size_t)),
+    "vramp_region_stats": (c_void_p, c_void_p),
+    "vramp_region_pages": (c_void_p, POINTER(c_uint8), c_size_t),
+    "vramp_scratch_create": (c_int, c_size_t, POINTER(c_void_p), POINTER(c_uint64)),
+    "vramp_scratch_grow": (c_void_p, c_size_t, POINTER(c_size_t)),
+    "vramp_scratch_destroy": (c_void_p,),
+    "vramp_graph_create": (c_void_p, c_uint64, POINTER(c_void_p)),
+    "vramp_graph_destroy": (c_void_p,),
+    "vramp_graph_begin": (c_void_p,),
+    "vramp_graph_push": (c_void_p, c_char_p),
+    "vramp_graph_pop": (c_void_p, POINTER(c_bool)),
+    "vramp_graph_pause": (c_void_p,),
+    "vramp_graph_resume": (c_void_p,),
+    "vramp_graph_set_stream": (c_void_p, c_void_p),
+    "vramp_graph_abort": (c_void_p,),
+    "vramp_graph_reset": (c_void_p,),
+    "vramp_graph_stats": (c_void_p, c_void_p),
+}
+
+
+def declare(library: ctypes.CDLL) -> None:
+    for name in TEXT_FUNCTIONS:
+        getattr(library, name).restype = c_char_p
+    for name, parameters in PARAMETERS.items():
+        getattr(library, name).argtypes = parameters

@@ -1,0 +1,66 @@
+"""Checks for what ctypes would otherwise truncate without a word."""
+
+import ctypes
+import operator
+from typing import Protocol, SupportsInt, TypeAlias
+
+from ._errors import Error, ErrorCode
+
+
+class TorchStream(Protocol):
+    @property
+    def cuda_stream(self) -> int: ...
+
+
+# `SupportsInt` covers raw handles and the `CUstream` of cuda-bindings.
+Stream: TypeAlias = TorchStream | SupportsInt | ctypes.c_void_p
+
+
+def invalid(message: str) -> Error:
+    return Error(ErrorCode.INVALID_ARGUMENT, message)
+
+
+def byte_count(value: int, name: str) -> int:
+    return _whole_number(value, name, bits=64)
+
+
+def device_number(device: int) -> int:
+    return _whole_number(device, "device", bits=31)
+
+
+def _whole_number(value: int, name: str, bits: int) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"`{name}` must be an integer, not {value!r}") from None
+    if number >> bits:
+        raise invalid(f"`{name}` is {number}, which is {'negative' if number < 0 else 'too large'}")
+    return number
+
+
+def byte_range(offset: int, size: int) -> tuple[int, int]:
+    # The first test is all that a fault or an unpin usually pays for.
+    if type(offset) is int and type(size) is int and not (offset | size) >> 64:
+        return offset, size
+    return byte_count(offset, "offset"), byte_count(size, "size")
+
+
+def stream_handle(stream: Stream) -> int:
+    handle = getattr(stream, "cuda_stream", stream)
+    if type(handle) is not int:
+        if isinstance(handle, ctypes.c_void_p):
+            return handle.value or 0
+        if isinstance(handle, bool | float) or not isinstance(handle, SupportsInt):
+            raise TypeError(f"a stream must be a torch.cuda.Stream or a raw handle, not {stream!r}")
+        handle = int(handle)
+    if handle >> 64:
+        raise invalid(f"{handle} is not a stream handle")
+    return handle
+
+
+def c_string(text: str, name: str) -> bytes:
+    if not isinstance(text, str):
+        raise TypeError(f"`{name}` must be a string, not {text!r}")
+    if "\0" in text:
+        raise invalid(f"`{name}` contains a null character")
+    return text.encode()

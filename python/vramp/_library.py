@@ -1,0 +1,69 @@
+"""Loads the shared library, and turns its result codes into exceptions."""
+
+import ctypes
+import functools
+import os
+import threading
+from pathlib import Path
+
+from . import _abi
+from ._errors import Error, ErrorCode
+
+NAME = "libvramp.so"
+PATH_VARIABLE = "VRAMP_LIBRARY"
+
+_this_thread = threading.local()
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    loaded = _open()
+    try:
+        _abi.declare(loaded)
+    except AttributeError as error:
+        raise OSError(f"the library that was loaded is not vramp, or is older than this package: {error}") from None
+    return loaded
+
+
+def _open() -> ctypes.CDLL:
+    try:
+        # A process has one instance, so a preloaded or linked copy comes first.
+        return ctypes.CDLL(NAME, mode=os.RTLD_NOLOAD)
+    except OSError:
+        pass
+    chosen = os.environ.get(PATH_VARIABLE)
+    try:
+        return ctypes.CDLL(os.path.abspath(chosen or Path(__file__).with_name(NAME)))
+    except OSError as error:
+        advice = f"check {PATH_VARIABLE}" if chosen else f"install the package with pip, or set {PATH_VARIABLE}"
+        raise OSError(f"cannot load vramp's library ({error}); {advice}") from None
+
+
+def check(code: int) -> None:
+    if code:
+        raise failure(code)
+
+
+def failure(code: int) -> BaseException:
+    """The exception for a call that has just failed on this thread."""
+    error = Error(code, library().vramp_last_error().decode(errors="replace"))
+    cause = take_callback_exception() if code == ErrorCode.CALLBACK_FAILED else None
+    return error if cause is None else caused_by(error, cause)
+
+
+def caused_by(error: Error, cause: BaseException) -> BaseException:
+    # KeyboardInterrupt and SystemExit must stay themselves.
+    if not isinstance(cause, Exception):
+        return cause
+    error.__cause__ = cause
+    return error
+
+
+def keep_callback_exception(exception: BaseException) -> None:
+    """An exception cannot pass through C, so it waits here for the call that ran the callback."""
+    _this_thread.exception = exception
+
+
+def take_callback_exception() -> BaseException | None:
+    exception: BaseException | None = vars(_this_thread).pop("exception", None)
+    return exception

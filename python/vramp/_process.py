@@ -1,0 +1,48 @@
+"""What concerns the whole process: attaching, settings and statistics."""
+
+import ctypes
+
+from . import _abi, _pytorch, _stats
+from ._arguments import byte_count, c_string, device_number
+from ._errors import Error, ErrorCode
+from ._library import caused_by, check, library, take_callback_exception
+from ._stats import Stats
+
+
+def init(*, max_vram: int | str | None = None, headroom: int | str | None = None) -> None:
+    """Attaches vramp to this process, and changes the settings given. It may be repeated, and does not start CUDA.
+
+    A size is a number of bytes, or text such as "8G", "80%" or "0=8G,1=20G". A `max_vram` of 0 removes the cap.
+
+    If PyTorch is not imported yet and its allocator is not configured, this selects `backend:cudaMallocAsync`,
+    which a `MallocGraph` needs.
+    """
+    settings = _abi.Settings(ctypes.sizeof(_abi.Settings), _text(max_vram, "max_vram"), _text(headroom, "headroom"))
+    take_callback_exception()
+    check(library().vramp_init(settings))
+    _pytorch.prefer_stream_ordered_allocator()
+    # A lower cap evicts as far as it can, and to the library that is success.
+    if (cause := take_callback_exception()) is not None:
+        message = "the settings were changed, but a page-out callback failed"
+        raise caused_by(Error(ErrorCode.CALLBACK_FAILED, message), cause)
+
+
+def _text(size: int | str | None, name: str) -> bytes | None:
+    if size is None:
+        return None
+    return c_string(size if isinstance(size, str) else str(byte_count(size, name)), name)
+
+
+def stats(device: int = 0) -> Stats:
+    """A device's figures. They are zero until vramp has been used on it."""
+    return _stats.read(Stats, library().vramp_stats, device_number(device))
+
+
+def trim() -> None:
+    """Returns all idle memory to the driver, on every device."""
+    check(library().vramp_trim())
+
+
+def version() -> str:
+    """The version of the library that is loaded."""
+    return str(library().vramp_version().decode())

@@ -1,0 +1,94 @@
+"""Snapshots of the library's figures. The fields are those of the C structs, in the same order."""
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import TypeVar
+
+from ._library import check
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Stats:
+    """One device's figures. `vramp_stats_t` in `vramp.h` explains each."""
+
+    device: int
+    total_bytes: int
+    cap_bytes: int
+    headroom_bytes: int
+    held_bytes: int
+    heap_bytes: int
+    graph_bytes: int
+    weight_bytes: int
+    scratch_bytes: int
+    driver_bytes: int
+    pooled_bytes: int
+    peak_held_bytes: int
+    idle_bytes: int
+    address_bytes: int
+    live_allocations: int
+    plain_allocations: int
+    ordered_allocations: int
+    graph_allocations: int
+    driver_allocations: int
+    driver_fallbacks: int
+    frees: int
+    refusals: int
+    faults: int
+    misses: int
+    evicted_bytes: int
+    maps: int
+    unmaps: int
+    retries: int
+    failed_releases: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RegionStats:
+    """A region's state, in bytes. `vramp_region_stats_t` in `vramp.h` explains each figure."""
+
+    base: int
+    size: int
+    page_size: int
+    resident_bytes: int
+    pinned_bytes: int
+    watermark: int
+    limit: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GraphStats:
+    """A graph's figures since it was made or reset. `vramp_graph_stats_t` in `vramp.h` explains each."""
+
+    passes: int
+    replayed: int
+    placed: int
+    heap_served: int
+    breaks: int
+    rogues: int
+    live_rogues: int
+    steps: int
+    used_bytes: int
+    peak_used_bytes: int
+    physical_bytes: int
+    virtual_bytes: int
+    depth: int
+
+
+Snapshot = TypeVar("Snapshot", Stats, RegionStats, GraphStats)
+
+
+def _struct_of(kind: type) -> type[ctypes.Structure]:
+    # Every figure is a `size_t` or a `uint64_t`, and CUDA is 64-bit only.
+    names = ["struct_size", *(field.name for field in fields(kind))]
+    return type(kind.__name__, (ctypes.Structure,), {"_fields_": [(name, ctypes.c_uint64) for name in names]})
+
+
+STRUCTS = {kind: _struct_of(kind) for kind in (Stats, RegionStats, GraphStats)}
+
+
+def read(kind: type[Snapshot], function: Callable[..., int], subject: object) -> Snapshot:
+    layout = STRUCTS[kind]
+    struct = layout(ctypes.sizeof(layout))
+    check(function(subject, ctypes.byref(struct)))
+    return kind(**{field.name: getattr(struct, field.name) for field in fields(kind)})

@@ -1,0 +1,35 @@
+"""Device bytes in the form that array libraries can wrap."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ._arguments import byte_range, invalid
+from ._errors import Error, ErrorCode
+from ._resource import Resource
+
+
+@dataclass(frozen=True)
+class DeviceView:
+    """A range of device memory, which `torch.as_tensor(view, device="cuda")` wraps as `uint8` without a copy.
+
+    It keeps its owner from being collected, but it neither backs nor pins the range.
+    """
+
+    address: int
+    size: int
+    _owner: object = field(repr=False, compare=False)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return {"version": 3, "shape": (self.size,), "strides": None, "typestr": "|u1", "data": (self.address, False)}
+
+
+def view_within(owner: Resource, base: int, limit: int, offset: int, size: int | None) -> DeviceView:
+    if owner.closed:
+        raise Error(ErrorCode.INVALID_HANDLE, f"the {type(owner).__name__} is closed")
+    offset, length = byte_range(offset, 0 if size is None else size)
+    if size is None:
+        length = max(limit - offset, 0)
+    if length == 0 or offset + length > limit:
+        raise invalid(f"{length} bytes at offset {offset} is not a range within {limit} bytes")
+    return DeviceView(base + offset, length, owner)
