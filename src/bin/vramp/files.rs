@@ -50,8 +50,9 @@ impl File {
     }
 
     fn find_with_libraries_in(self, folder: &Path) -> Option<PathBuf> {
-        // The climb leads from cargo's `target/[TRIPLE/]PROFILE` to the source tree.
-        let climb = folder.ancestors().take(if folder.join("deps").is_dir() { 4 } else { 1 });
+        // From cargo's `target/[TRIPLE/]PROFILE`, or an editable `python/vramp`, the header is up in the source tree.
+        let in_source_tree = folder.join("deps").is_dir() || folder.ends_with("python/vramp");
+        let climb = folder.ancestors().take(if in_source_tree { 4 } else { 1 });
         let includes = climb.map(|ancestor| ancestor.join("include")).filter(|_| self == Self::Header);
         [folder.into()].into_iter().chain(includes).map(|place| place.join(self.name())).find(|path| path.is_file())
     }
