@@ -38,7 +38,7 @@ HARMLESS_CALLS = {
     "cuCtxGetCurrent": lambda scene: (),
     "cuCtxGetId": lambda scene: (0,),
     "cuStreamGetCtx": lambda scene: (scene.stream,),
-    "cuStreamGetId": lambda scene: (scene.stream,),
+    "cuStreamGetId": lambda scene: (scene.other,),
     "cuStreamIsCapturing": lambda scene: (scene.stream,),
     "cuEventCreate": lambda scene: (cu.DISABLE_TIMING,),
     "cuEventRecord": lambda scene: (scene.event, scene.other),
@@ -71,6 +71,10 @@ def unsafe_call(request, cuda, gpu, scene):
 @pytest.mark.parametrize("name", HARMLESS_CALLS)
 def test_global_capture_survives(cuda, scene, during, name):
     assert during(cu.GLOBAL, lambda: getattr(cuda.status, name)(*HARMLESS_CALLS[name](scene))) == ALLOWED
+
+
+def test_asking_a_capturing_stream_for_its_id_loses_the_capture(cuda, scene, during):
+    assert during(cu.GLOBAL, lambda: cuda.status.cuStreamGetId(scene.stream)) == REFUSED
 
 
 def test_global_capture_survives_push_and_pop(cuda, gpu, during):

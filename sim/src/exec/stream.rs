@@ -115,7 +115,9 @@ pub fn context_v2(call: &mut Call, stream: Id, out: Ptr<Id>, green_context: Ptr<
 }
 
 pub fn unique_id(call: &mut Call, stream: Id, out: Ptr<Id>) -> Result {
-    out.write(call.queue_of(stream)?)
+    let queue = call.queue_of(stream)?;
+    call.refuse_if_stream_captures(queue)?;
+    out.write(queue)
 }
 
 pub fn flags(call: &mut Call, stream: Id, out: Ptr<u32>) -> Result {
