@@ -15,16 +15,23 @@ pub struct AddressSpace {
     pieces: BTreeMap<usize, usize>,
     free_by_start: BTreeMap<usize, usize>,
     free_by_size: BTreeSet<(usize, usize)>,
+    /// The driver has refused a piece.
+    scarce: bool,
 }
 
 impl AddressSpace {
     pub fn new(driver: &'static Driver, alignment: usize) -> Self {
         let (pieces, free_by_start) = (BTreeMap::new(), BTreeMap::new());
-        Self { driver, alignment, pieces, free_by_start, free_by_size: BTreeSet::new() }
+        Self { driver, alignment, pieces, free_by_start, free_by_size: BTreeSet::new(), scarce: false }
     }
 
     pub fn reserved(&self) -> usize {
         self.pieces.values().sum()
+    }
+
+    /// How much one taker may hold for future growth.
+    pub fn most_to_spare(&self) -> usize {
+        if self.scarce { (self.reserved() / 8).next_multiple_of(self.alignment) } else { usize::MAX }
     }
 
     pub fn contains(&self, address: usize) -> bool {
@@ -47,6 +54,7 @@ impl AddressSpace {
         loop {
             match self.driver.reserve_addresses(piece, self.alignment) {
                 Ok(start) => {
+                    self.scarce |= piece < PREFERRED_PIECE;
                     self.pieces.insert(start, piece);
                     self.insert(start, piece);
                     return Ok(());

@@ -163,6 +163,7 @@ impl Arena {
         }
         let mut size = most;
         loop {
+            size = size.min(least.saturating_add(self.addresses.most_to_spare()));
             if let Some(range) = self.addresses.take(size) {
                 return Ok(range);
             }

@@ -1,0 +1,165 @@
+//! Allocations outside a malloc graph.
+
+use crate::support::*;
+
+#[test]
+fn a_warm_pair_on_one_stream_makes_no_driver_call() {
+    Machine::default().simulate(|gpu| {
+        let pair = |size| gpu.cuda.free_async(gpu.cuda.alloc_async(size, gpu.stream).unwrap(), gpu.stream).unwrap();
+        let sizes = [100, 4 * MIB, 100 * MIB];
+        sizes.into_iter().for_each(pair);
+        let calls = gpu.sim().get("calls");
+        sizes.into_iter().cycle().take(300).for_each(pair);
+        assert_eq!(gpu.sim().get("calls"), calls);
+    });
+}
+
+#[test]
+fn plain_blocks_of_sizes_that_come_round_again_are_not_remapped() {
+    Machine::default().run(|gpu| {
+        let round = || [4 * MIB, 32 * MIB, 100 * MIB].map(|size| gpu.free_plain(gpu.alloc_plain(size)));
+        (0..4).for_each(|_| _ = round());
+        let maps = gpu.books().maps;
+        round();
+        assert_eq!(gpu.books().maps, maps);
+    });
+}
+
+fn odd_sizes_are_aligned_and_apart(gpu: &Gpu) {
+    let sizes = [1, 128, 6912, MIB, MIB + 1, 2 * MIB - 1, 2 * MIB, 2 * MIB + 1, 32 * MIB + 1];
+    let blocks: Vec<_> = sizes.into_iter().flat_map(|size| [gpu.alloc(size), gpu.alloc_plain(size)]).collect();
+    for (index, block) in blocks.iter().enumerate() {
+        assert_eq!(block.address % 512, 0);
+        assert!(!blocks[..index].iter().any(|other| other.overlaps(block)));
+    }
+    blocks.into_iter().for_each(|block| gpu.free(block));
+    assert_eq!(gpu.cuda.alloc(0).unwrap_err().code, Code::INVALID_VALUE);
+    assert_eq!(gpu.cuda.alloc_async(0, gpu.stream), Ok(0));
+    for size in [usize::MAX, usize::MAX - MIB, 1 << 50] {
+        assert_eq!(gpu.cuda.alloc(size).unwrap_err().code, Code::OUT_OF_MEMORY);
+        assert_eq!(gpu.cuda.alloc_async(size, gpu.stream).unwrap_err().code, Code::OUT_OF_MEMORY);
+    }
+    gpu.assert_nothing_is_left();
+}
+
+#[test]
+fn sizes_need_not_be_multiples_of_the_granularity() {
+    Machine::default().run(odd_sizes_are_aligned_and_apart);
+}
+
+#[test]
+fn a_fine_granularity_changes_nothing() {
+    Machine::default().knob("granularity", 4 * KIB).simulate(odd_sizes_are_aligned_and_apart);
+}
+
+#[test]
+fn a_coarse_granularity_changes_nothing() {
+    Machine::default().knob("granularity", 64 * MIB).simulate(odd_sizes_are_aligned_and_apart);
+}
+
+#[test]
+fn small_blocks_share_pages() {
+    Machine::default().run(|gpu| {
+        for _ in 0..100_000 {
+            gpu.cuda.alloc(256).unwrap();
+            gpu.cuda.alloc_async(256, gpu.stream).unwrap();
+        }
+        assert_eq!(gpu.books().held_bytes, 2 * (100_000 * 512usize).next_multiple_of(2 * MIB));
+    });
+}
+
+#[test]
+fn a_block_stays_with_its_stream_until_its_free_is_done() {
+    Machine::default().run(|gpu| {
+        let other = gpu.new_stream();
+        for size in [KIB, 4 * MIB, 64 * MIB] {
+            let (first, gate) = (gpu.alloc(size), gpu.block(gpu.stream));
+            gpu.free(first);
+            let second = gpu.alloc_on(size, other);
+            assert!(!second.overlaps(&first));
+            gate.open();
+            gpu.free_on(second, other);
+        }
+    });
+}
+
+#[test]
+fn a_full_device_waits_for_another_streams_free() {
+    Machine::capped(128 * MIB).run(|gpu| {
+        let (other, first, gate) = (gpu.new_stream(), gpu.alloc(128 * MIB), gpu.block(gpu.stream));
+        gpu.free(first);
+        gate.open_soon();
+        gpu.free_on(gpu.alloc_on(128 * MIB, other), other);
+        assert!(gate.is_open());
+    });
+}
+
+#[test]
+fn a_full_device_does_not_wait_for_work_queued_after_the_free() {
+    Machine::capped(128 * MIB).run(|gpu| {
+        let other = gpu.new_stream();
+        gpu.free(gpu.alloc(128 * MIB));
+        let gate = gpu.block(gpu.stream);
+        gpu.free_on(gpu.alloc_on(128 * MIB, other), other);
+        gate.open();
+    });
+}
+
+#[test]
+fn a_plain_free_waits_for_every_stream() {
+    Machine::default().run(|gpu| {
+        let (block, gate) = (gpu.alloc_plain(4 * MIB), gpu.block(gpu.stream));
+        gpu.check(block, gpu.stream);
+        gate.open_soon();
+        gpu.cuda.free(block.address).unwrap();
+        assert!(gate.is_open());
+    });
+}
+
+#[test]
+fn a_destroyed_streams_handle_does_not_inherit_its_frees() {
+    Machine::default().run(|gpu| {
+        let doomed = gpu.new_stream();
+        let (first, gate) = (gpu.alloc_on(4 * MIB, doomed), gpu.block(doomed));
+        gpu.free_on(first, doomed);
+        gpu.cuda.destroy_stream(doomed).unwrap();
+        assert!(!gpu.alloc_on(4 * MIB, gpu.new_stream()).overlaps(&first));
+        gate.open();
+    });
+}
+
+#[test]
+fn each_thread_has_a_default_stream_of_its_own() {
+    Machine::default().run(|gpu| {
+        let (first, gate) = (gpu.alloc_on(4 * MIB, Stream::PER_THREAD), gpu.block(Stream::PER_THREAD));
+        gpu.free_on(first, Stream::PER_THREAD);
+        gpu.on_another_thread(|| {
+            gpu.cuda.use_device(Ordinal(0)).unwrap();
+            assert!(!gpu.cuda.alloc_async(4 * MIB, Stream::PER_THREAD).is_ok_and(|address| address == first.address));
+        });
+        gate.open();
+    });
+}
+
+#[test]
+fn stale_and_interior_pointers_are_refused() {
+    Machine::default().run(|gpu| {
+        for block in [gpu.alloc_plain(KIB), gpu.alloc_plain(4 * MIB), gpu.alloc(4 * MIB)] {
+            assert_eq!(gpu.cuda.free(block.address + 512).unwrap_err().code, Code::INVALID_VALUE);
+            gpu.free_plain(block);
+            assert_eq!(gpu.cuda.free(block.address).unwrap_err().code, Code::INVALID_VALUE);
+        }
+        assert_eq!((gpu.cuda.free(0), gpu.cuda.free_async(0, gpu.stream)), (Ok(()), Ok(())));
+    });
+}
+
+#[test]
+fn scattered_free_pages_serve_one_large_block() {
+    Machine::capped(256 * MIB).run(|gpu| {
+        let blocks: Vec<_> = (0..64).map(|_| gpu.alloc(4 * MIB)).collect();
+        blocks.iter().step_by(2).for_each(|block| gpu.free(*block));
+        gpu.free(gpu.alloc(128 * MIB));
+        blocks.iter().skip(1).step_by(2).for_each(|block| gpu.free(*block));
+        gpu.assert_nothing_is_left();
+    });
+}

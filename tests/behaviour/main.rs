@@ -1,0 +1,13 @@
+//! What a program can count on, checked through the real detours. Each test has a process and a driver to itself.
+
+mod budget;
+mod capture;
+mod devices;
+mod driver_faults;
+mod graph;
+mod heap;
+mod page_out;
+mod random;
+mod regions;
+mod rogues;
+mod support;

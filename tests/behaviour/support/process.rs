@@ -1,0 +1,73 @@
+//! Hooks are never removed, so each test runs again in a child process of its own.
+
+use std::process::Command;
+use std::time::Duration;
+
+use super::simulator::Simulator;
+use super::{GIB, Gpu};
+
+const CHILD_VARIABLE: &str = "VRAMP_TEST_CHILD";
+/// Set to `real`, it moves the tests that need nothing of the simulator to the machine's GPU.
+const DRIVER_VARIABLE: &str = "VRAMP_TEST_DRIVER";
+const HUNG_AFTER: Duration = Duration::from_secs(300);
+
+#[derive(Default)]
+pub struct Machine {
+    variables: Vec<(&'static str, String)>,
+    knobs: Vec<(&'static str, usize)>,
+}
+
+impl Machine {
+    pub fn with_devices(sizes: &[usize]) -> Self {
+        let sizes: Vec<_> = sizes.iter().map(usize::to_string).collect();
+        Self::default().variable("VRAMP_SIM_DEVICES", sizes.join(","))
+    }
+
+    pub fn capped(cap: usize) -> Self {
+        Self::with_devices(&[64 * GIB]).variable("VRAMP_MAX_VRAM", cap)
+    }
+
+    pub fn variable(mut self, name: &'static str, value: impl ToString) -> Self {
+        self.variables.push((name, value.to_string()));
+        self
+    }
+
+    /// Sets a key of the simulator before vramp attaches.
+    pub fn knob(mut self, key: &'static str, value: usize) -> Self {
+        self.knobs.push((key, value));
+        self
+    }
+
+    pub fn simulate(self, test: impl FnOnce(&'static Gpu)) {
+        self.isolate(true, test);
+    }
+
+    pub fn run(self, test: impl FnOnce(&'static Gpu)) {
+        self.isolate(!std::env::var(DRIVER_VARIABLE).is_ok_and(|driver| driver == "real"), test);
+    }
+
+    fn isolate(self, simulated: bool, test: impl FnOnce(&'static Gpu)) {
+        if std::env::var_os(CHILD_VARIABLE).is_none() {
+            return self.start_child();
+        }
+        std::thread::spawn(|| {
+            std::thread::sleep(HUNG_AFTER);
+            eprintln!("the test hung");
+            std::process::abort();
+        });
+        let simulator = simulated.then(Simulator::load);
+        simulator.iter().for_each(|simulator| self.knobs.iter().for_each(|(key, value)| simulator.set(key, *value)));
+        let gpu = Box::leak(Box::new(Gpu::attach(simulator)));
+        test(gpu);
+        gpu.verify();
+    }
+
+    fn start_child(self) {
+        let name = std::thread::current().name().unwrap().to_owned();
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command.args([&name, "--exact", "--nocapture"]).env(CHILD_VARIABLE, "1").env("VRAMP_SIM_LOG", "1");
+        let output = command.envs(self.variables).output().unwrap();
+        let report = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.success() && report.contains(" 1 passed"), "{}\n{report}", output.status);
+    }
+}

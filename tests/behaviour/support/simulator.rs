@@ -1,0 +1,39 @@
+//! The simulator's control keys. `docs/simulator.md` lists them.
+#![allow(unsafe_code)]
+
+use std::ffi::{CString, c_char};
+
+use vramp::os::{Library, SIMULATOR_LIBRARY};
+
+pub const ALWAYS: usize = usize::MAX;
+
+type Set = unsafe extern "C" fn(*const c_char, usize) -> i32;
+type Get = unsafe extern "C" fn(*const c_char) -> usize;
+
+pub struct Simulator {
+    set: Set,
+    get: Get,
+}
+
+impl Simulator {
+    pub fn load() -> Self {
+        let library = Library::open(std::env::current_exe().unwrap().with_file_name(SIMULATOR_LIBRARY)).unwrap();
+        let [set, get] = ["vramp_sim_set", "vramp_sim_get"].map(|name| library.address_of(name).unwrap());
+        // SAFETY: these are the two functions' signatures.
+        unsafe { Self { set: std::mem::transmute::<usize, Set>(set), get: std::mem::transmute::<usize, Get>(get) } }
+    }
+
+    pub fn set(&self, key: &str, value: usize) {
+        let text = CString::new(key).unwrap();
+        // SAFETY: the key is a live C string.
+        assert_eq!(unsafe { (self.set)(text.as_ptr(), value) }, 0, "{key}");
+    }
+
+    pub fn get(&self, key: &str) -> usize {
+        let text = CString::new(key).unwrap();
+        // SAFETY: the key is a live C string.
+        let value = unsafe { (self.get)(text.as_ptr()) };
+        assert_ne!(value, usize::MAX, "{key}");
+        value
+    }
+}
