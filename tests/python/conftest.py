@@ -1,0 +1,54 @@
+import ctypes
+import gc
+import os
+import sys
+from unittest import mock
+
+import pytest
+import support
+
+sys.path[:0] = support.IMPORT_PATH
+
+
+def pytest_sessionstart():
+    missing = [str(file) for file in (support.LIBRARY, support.SIMULATOR, support.COMMAND) if not file.exists()]
+    if missing:
+        raise pytest.UsageError(f"{', '.join(missing)} not found; run `cargo build` or set VRAMP_BUILD_DIR")
+
+
+@pytest.fixture(scope="session")
+def attached():
+    """Attaches vramp to this very process, on two simulated devices of which the second has no context."""
+    import simulated
+
+    import vramp
+
+    settings = support.environment(VRAMP_LIBRARY=support.LIBRARY, VRAMP_SIM_DEVICES=f"{4 * support.GIB},{support.GIB}")
+    with mock.patch.dict(os.environ, settings, clear=True):
+        ctypes.CDLL(str(support.SIMULATOR))
+        vramp.init()
+        return simulated.start()
+
+
+@pytest.fixture
+def cuda(attached):
+    """The simulated driver. Each test starts with no cap, and must leave no memory and no violation behind."""
+    import vramp
+
+    with mock.patch.dict(os.environ):
+        vramp.init(max_vram=0, headroom=0)
+        yield attached
+    gc.collect()
+    attached.cuCtxSynchronize()
+    vramp.trim()
+    assert vramp.stats().held_bytes == attached.simulator["used_bytes:0"] == 0
+    assert attached.simulator["violations"] == 0
+
+
+@pytest.fixture
+def stream(cuda):
+    import cuda_driver
+
+    stream = cuda.cuStreamCreate(cuda_driver.NON_BLOCKING)
+    yield stream
+    cuda.cuStreamDestroy_v2(stream)

@@ -1,0 +1,85 @@
+"""Where the built files are, and ways to run programs on them."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("VRAMP_BUILD_DIR") or ROOT / "target" / "debug").resolve()
+LIBRARY = BUILD / "libvramp.so"
+SIMULATOR = BUILD / "libvramp_sim.so"
+COMMAND = BUILD / "vramp"
+HEADER = ROOT / "include" / "vramp.h"
+# The package under test, the driver binding of the conformance suite, and `simulated`.
+IMPORT_PATH = [str(ROOT / "python"), str(ROOT / "tests" / "conformance"), str(Path(__file__).parent)]
+
+MIB = 1 << 20
+GIB = 1 << 30
+SECONDS_BEFORE_HUNG = 300
+
+
+def environment(**variables):
+    """The caller's environment without its settings for vramp or PyTorch."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(("VRAMP_", "PYTORCH_", "LD_PRE"))}
+    return kept | {"PYTHONPATH": os.pathsep.join(IMPORT_PATH)} | {name: str(value) for name, value in variables.items()}
+
+
+def run(*arguments, cwd=None, stdin="", **variables):
+    return subprocess.run(
+        [str(argument) for argument in arguments],
+        cwd=cwd,
+        env=environment(**variables),
+        input=stdin,
+        capture_output=True,
+        text=True,
+        timeout=SECONDS_BEFORE_HUNG,
+    )
+
+
+def output(*arguments, **options):
+    """The standard output of a program that must succeed and print nothing else."""
+    result = run(*arguments, **options)
+    assert (result.returncode, result.stderr) == (0, ""), result.stderr
+    return result.stdout
+
+
+def python(source):
+    return [sys.executable, "-c", textwrap.dedent(source)]
+
+
+def simulated(*options, size="1G"):
+    """The start of a command line that runs a program under vramp on the simulator."""
+    return [COMMAND, "run", "--simulate", size, *options, "--"]
+
+
+def tool(name):
+    return shutil.which(name) or pytest.skip(f"{name} is not installed")
+
+
+def compile_c(source, program, *options):
+    libraries = [f"-L{BUILD}", f"-Wl,-rpath,{BUILD}", "-lvramp", "-ldl"]
+    strict = ["-std=c11", "-Wall", "-Wextra", "-Werror"]
+    output(tool("cc"), *strict, *options, f"-I{HEADER.parent}", source, *libraries, "-o", program)
+    return program
+
+
+def install(folder, *files):
+    """Copies built files to a folder. Links would not do, since the command looks beside its real self."""
+    folder.mkdir(parents=True, exist_ok=True)
+    return [Path(shutil.copy(file, folder)) for file in files]
+
+
+@contextlib.contextmanager
+def raises(code, match=None):
+    """Like `pytest.raises`, for a `vramp.Error` with the code of this name."""
+    import vramp
+
+    with pytest.raises(vramp.Error, match=match) as caught:
+        yield caught
+    assert caught.value.code is vramp.ErrorCode[code]

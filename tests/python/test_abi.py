@@ -1,0 +1,68 @@
+"""The package's declarations, the header and the library's exports all agree."""
+
+import ctypes
+import re
+
+import pytest
+from support import HEADER, LIBRARY, compile_c, output, tool
+
+import vramp
+from vramp import _abi, _stats
+
+CODE = re.sub(r"/\*.*?\*/", "", HEADER.read_text(), flags=re.DOTALL)
+FUNCTIONS = dict(re.findall(r"^(?:enum vramp_error_t |const char \*)(vramp_\w+)\((.*?)\);", CODE, re.M | re.S))
+STRUCTS = {
+    "vramp_settings_t": _abi.Settings,
+    "vramp_region_options_t": _abi.RegionOptions,
+    "vramp_stats_t": _stats.STRUCTS[vramp.Stats],
+    "vramp_region_stats_t": _stats.STRUCTS[vramp.RegionStats],
+    "vramp_graph_stats_t": _stats.STRUCTS[vramp.GraphStats],
+}
+
+
+def according_to_c(expressions, folder):
+    lines = "".join(f'printf("%zu\\n", (size_t)({expression}));' for expression in expressions)
+    (folder / "probe.c").write_text(f"#include <stdio.h>\n#include <vramp.h>\nint main(void) {{ {lines} }}")
+    return dict(zip(expressions, map(int, output(compile_c(folder / "probe.c", folder / "probe")).split())))
+
+
+def test_structs_have_the_headers_layout(tmp_path):
+    assert set(re.findall(r"typedef struct (\w+) \{", CODE)) == set(STRUCTS)
+    expected = {}
+    for name, struct in STRUCTS.items():
+        expected[f"sizeof({name})"] = ctypes.sizeof(struct)
+        for field, kind in struct._fields_:
+            expected[f"offsetof({name}, {field})"] = getattr(struct, field).offset
+            expected[f"sizeof((({name} *)0)->{field})"] = ctypes.sizeof(kind)
+    assert according_to_c(expected, tmp_path) == expected
+
+
+def test_constants_have_the_headers_values(tmp_path):
+    expected = {f"VRAMP_ERROR_{code.name}" if code else "VRAMP_OK": code for code in vramp.ErrorCode}
+    assert set(expected) == set(re.findall(r"(VRAMP_\w+) = \d+", CODE))
+    expected |= {f"VRAMP_PAGE_{flag.name}": flag for flag in vramp.PageFlags}
+    expected |= {f"VRAMP_{name}": getattr(_abi, name) for name in ("GRAPH_STRICT", "REGION_PAGE_OUT_IN_HOOKS")}
+    assert according_to_c(expected, tmp_path) == expected
+
+
+def test_functions_have_the_headers_parameters(tmp_path):
+    assert set(FUNCTIONS) == {*_abi.PARAMETERS, *_abi.TEXT_FUNCTIONS}
+    in_c = {name: re.findall(r"\s*([^,]*?[ *])\w+(?:,|$)", FUNCTIONS[name]) for name in _abi.PARAMETERS}
+    sizes = according_to_c(
+        [f"sizeof({kind})" for kind in {kind for kinds in in_c.values() for kind in kinds}], tmp_path
+    )
+    for name, kinds in _abi.PARAMETERS.items():
+        assert [sizes[f"sizeof({kind})"] for kind in in_c[name]] == list(map(ctypes.sizeof, kinds)), name
+
+
+def test_every_export_starts_with_vramp_and_is_in_the_header():
+    exports = {line.split()[-1] for line in output(tool("nm"), "-D", "--defined-only", LIBRARY).splitlines()}
+    assert [name for name in exports if not name.startswith("vramp_")] == []
+    # The dynamic loader's entry is not for programs to call.
+    assert exports - {"vramp_on_load"} == set(FUNCTIONS)
+
+
+@pytest.mark.parametrize(("compiler", "language", "standard"), [("cc", "c", "c99"), ("c++", "c++", "c++11")])
+def test_the_header_compiles_alone(compiler, language, standard):
+    strict = ["-Wall", "-Wextra", "-pedantic", "-Werror", "-fsyntax-only"]
+    assert output(tool(compiler), "-x", language, f"-std={standard}", *strict, HEADER) == ""
