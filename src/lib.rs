@@ -21,6 +21,8 @@ pub mod driver;
 
 pub mod os;
 
+mod index;
+
 pub mod size;
 
 pub mod error;

@@ -17,7 +17,7 @@ use std::time::Instant;
 use slab::Slab;
 
 pub use ledger::{Ledger, Limits, Room};
-pub use timeline::{Mark, Marks, Progress, QueueId, StreamKey, Timeline};
+pub use timeline::{CaptureId, Lane, Mark, Marks, Progress, QueueId, StreamKey, Timeline};
 
 use crate::driver::{Context, Driver, DriverError, MemoryInfo, Ordinal};
 use crate::size::MIB;

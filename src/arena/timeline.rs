@@ -4,11 +4,13 @@
 //! call. *Sealing* records an event that ends the epoch, and once that event completes, every mark up to it is done.
 
 use std::collections::VecDeque;
+use std::num::NonZeroU32;
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::driver::{CaptureStatus, Context, Driver, DriverResult, Event, Stream};
+use crate::index::Index;
 use crate::os::ThreadToken;
 
 /// A queue with this many unfinished events is polled, then thinned.
@@ -28,14 +30,37 @@ pub struct StreamKey {
 const ADOPTED_CAPTURE: StreamKey = StreamKey { context: Context(0), stream: Stream::NULL, thread: None };
 
 impl StreamKey {
-    #[inline]
+    #[inline(always)]
     pub fn new(context: Context, stream: Stream) -> Self {
         Self { context, stream, thread: (stream == Stream::PER_THREAD).then(ThreadToken::current) }
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct QueueId(pub usize);
+pub struct QueueId(Index);
+
+impl QueueId {
+    #[inline(always)]
+    pub fn at(index: usize) -> Self {
+        Self(Index::new(index))
+    }
+
+    #[inline(always)]
+    pub fn index(self) -> usize {
+        self.0.get()
+    }
+}
+
+/// A thread at work on a queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Lane {
+    pub thread: ThreadToken,
+    pub queue: QueueId,
+}
+
+/// Tells one capture from the others on the device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CaptureId(NonZeroU32);
 
 /// A point in one queue's work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -121,20 +146,29 @@ pub struct Timeline {
     queues: Vec<Queue>,
     by_key: FxHashMap<StreamKey, QueueId>,
     openings: usize,
+    closings: u64,
     captures: Vec<StreamKey>,
-    capture_serial: u64,
+    latest_capture: CaptureId,
 }
 
 impl Timeline {
     pub fn new(driver: &'static Driver) -> Self {
         let by_key = FxHashMap::default();
-        Self { driver, queues: Vec::new(), by_key, openings: 0, captures: Vec::new(), capture_serial: 0 }
+        Self {
+            driver,
+            queues: Vec::new(),
+            by_key,
+            openings: 0,
+            closings: 0,
+            captures: Vec::new(),
+            latest_capture: CaptureId(NonZeroU32::MIN),
+        }
     }
 
-    /// Checks a remembered id, which may since have passed to another stream.
-    #[inline]
-    pub fn is_queue_of(&self, id: QueueId, key: StreamKey) -> bool {
-        self.queues.get(id.0).is_some_and(|queue| queue.open && queue.key == key)
+    /// Changes whenever a queue closes. Until then, a remembered id still belongs to its stream.
+    #[inline(always)]
+    pub fn closings(&self) -> u64 {
+        self.closings
     }
 
     pub fn find(&self, key: StreamKey) -> Option<QueueId> {
@@ -145,27 +179,37 @@ impl Timeline {
         self.find(key).unwrap_or_else(|| self.open(key))
     }
 
+    pub fn lane(&mut self, key: StreamKey) -> Lane {
+        Lane { thread: ThreadToken::current(), queue: self.queue(key) }
+    }
+
+    #[inline(always)]
+    pub fn key(&self, id: QueueId) -> &StreamKey {
+        &self.queues[id.index()].key
+    }
+
     fn open(&mut self, key: StreamKey) -> QueueId {
         self.openings += 1;
         let clean_up = self.openings.is_multiple_of(OPENINGS_PER_CLEAN_UP);
         if clean_up {
-            for id in (0..self.queues.len()).map(QueueId) {
+            for id in (0..self.queues.len()).map(QueueId::at) {
                 let _ = self.poll(id);
-                let queue = &mut self.queues[id.0];
+                let queue = &mut self.queues[id.index()];
                 if queue.open && queue.key.thread.is_some() && queue.is_idle() {
                     queue.open = false;
+                    self.closings += 1;
                     self.by_key.remove(&queue.key);
                 }
             }
         }
         for index in 0..self.queues.len() {
             if !self.queues[index].open && !self.queues[index].is_idle() {
-                self.progress_of(Mark { queue: QueueId(index), epoch: self.queues[index].latest_marked() });
+                self.progress_of(Mark { queue: QueueId::at(index), epoch: self.queues[index].latest_marked() });
             }
         }
         let vacant = self.queues.iter().position(|queue| !queue.open && queue.is_idle());
-        let id = QueueId(vacant.unwrap_or(self.queues.len()));
-        match self.queues.get_mut(id.0) {
+        let id = QueueId::at(vacant.unwrap_or(self.queues.len()));
+        match self.queues.get_mut(id.index()) {
             Some(queue) => {
                 if queue.key.context != key.context {
                     queue.spare_events.drain(..).for_each(|event| _ = self.driver.destroy_event(event));
@@ -189,8 +233,9 @@ impl Timeline {
     /// Call before the stream is destroyed, while an event can still be recorded on it.
     pub fn close(&mut self, stream: Stream) {
         if let Some(index) = self.queues.iter().position(|queue| queue.open && queue.key.stream == stream) {
-            let _ = self.seal_late(QueueId(index));
+            let _ = self.seal_late(QueueId::at(index));
             self.queues[index].open = false;
+            self.closings += 1;
             self.by_key.remove(&self.queues[index].key);
         }
         self.captures.retain(|capture| capture.stream != stream);
@@ -199,20 +244,20 @@ impl Timeline {
     /// Marks the work queued so far on a stream that the caller is using and that is not capturing.
     ///
     /// A `prompt` mark gets its event now, so that waiting for it never includes later work.
-    #[inline]
+    #[inline(always)]
     pub fn mark(&mut self, id: QueueId, prompt: bool) -> Mark {
         let mark = self.mark_unsealed(id);
         // Nobody can record the event later on another thread's default stream, or while a capture is open.
-        if prompt || self.queues[id.0].key.thread.is_some() || self.is_capturing() {
-            let _ = self.seal(id, Some(self.queues[id.0].key.stream), false);
+        if prompt || self.queues[id.index()].key.thread.is_some() || self.is_capturing() {
+            let _ = self.seal(id, Some(self.queues[id.index()].key.stream), false);
         }
         mark
     }
 
     /// Marks a queue without touching its stream.
-    #[inline]
+    #[inline(always)]
     pub fn mark_unsealed(&mut self, id: QueueId) -> Mark {
-        let queue = &mut self.queues[id.0];
+        let queue = &mut self.queues[id.index()];
         queue.owed = true;
         Mark { queue: id, epoch: queue.epoch }
     }
@@ -228,9 +273,9 @@ impl Timeline {
     }
 
     /// Whether the mark is known to be done. It asks the driver nothing.
-    #[inline]
+    #[inline(always)]
     pub fn is_done(&self, mark: Mark) -> bool {
-        mark.epoch <= self.queues[mark.queue.0].done
+        mark.epoch <= self.queues[mark.queue.index()].done
     }
 
     /// Whether new work on `queue` (or on any stream, for `None`) is sure to run after all the marks.
@@ -247,11 +292,11 @@ impl Timeline {
         if self.is_done(mark) {
             return Progress::Done;
         }
-        if mark.epoch == self.queues[mark.queue.0].epoch {
+        if mark.epoch == self.queues[mark.queue.index()].epoch {
             let _ = self.seal_late(mark.queue);
         }
         let polled = self.poll(mark.queue);
-        let queue = &self.queues[mark.queue.0];
+        let queue = &self.queues[mark.queue.index()];
         match queue.checkpoints.iter().find(|checkpoint| checkpoint.epoch >= mark.epoch) {
             _ if mark.epoch <= queue.done => Progress::Done,
             Some(checkpoint) if polled.is_ok() && checkpoint.late => Progress::RunningBehindLaterWork,
@@ -263,7 +308,7 @@ impl Timeline {
     /// Records the events owed for marks that were made just now.
     pub fn seal_now(&mut self, marks: &Marks) {
         for mark in marks.iter() {
-            if mark.epoch == self.queues[mark.queue.0].epoch {
+            if mark.epoch == self.queues[mark.queue.index()].epoch {
                 let _ = self.seal_from_outside(mark.queue, false);
             }
         }
@@ -275,7 +320,7 @@ impl Timeline {
 
     /// Records the event owed by a queue that the caller may not be using.
     fn seal_from_outside(&mut self, id: QueueId, late: bool) -> DriverResult {
-        let queue = &self.queues[id.0];
+        let queue = &self.queues[id.index()];
         // Any stream can join an open capture at any moment, and would swallow the event.
         if !queue.owed || self.is_capturing() {
             return Ok(());
@@ -286,11 +331,11 @@ impl Timeline {
 
     /// Ends the epoch with an event on `stream`, or on the whole context for `None`.
     fn seal(&mut self, id: QueueId, stream: Option<Stream>, late: bool) -> DriverResult {
-        if self.queues[id.0].checkpoints.len() >= MOST_CHECKPOINTS {
+        if self.queues[id.index()].checkpoints.len() >= MOST_CHECKPOINTS {
             let _ = self.poll(id);
             self.thin(id);
         }
-        let (driver, queue) = (self.driver, &mut self.queues[id.0]);
+        let (driver, queue) = (self.driver, &mut self.queues[id.index()]);
         let context = queue.key.context;
         driver.within(context, || {
             if stream.is_none() && !driver.can_record_context() {
@@ -314,7 +359,7 @@ impl Timeline {
 
     /// Drops every second event of a long queue. Their marks finish with the next one instead.
     fn thin(&mut self, id: QueueId) {
-        let Queue { checkpoints, spare_events, .. } = &mut self.queues[id.0];
+        let Queue { checkpoints, spare_events, .. } = &mut self.queues[id.index()];
         let mut behind = checkpoints.len();
         if behind > MOST_CHECKPOINTS / 2 {
             checkpoints.retain(|checkpoint| {
@@ -327,7 +372,7 @@ impl Timeline {
     }
 
     fn poll(&mut self, id: QueueId) -> DriverResult {
-        let (driver, queue) = (self.driver, &mut self.queues[id.0]);
+        let (driver, queue) = (self.driver, &mut self.queues[id.index()]);
         if queue.checkpoints.is_empty() {
             return Ok(());
         }
@@ -355,29 +400,29 @@ impl Timeline {
     }
 
     /// Whether any capture is open on the device.
-    #[inline]
+    #[inline(always)]
     pub fn is_capturing(&self) -> bool {
         !self.captures.is_empty()
     }
 
     /// The capture state of a stream that the caller is using.
-    #[inline]
+    #[inline(always)]
     pub fn capture_status(&self, stream: Stream) -> CaptureStatus {
         if self.is_capturing() { self.driver.capture_status(stream) } else { CaptureStatus::None }
     }
 
     /// Differs for every capture that a stream takes part in.
-    pub fn capture_serial(&self) -> u64 {
-        self.capture_serial
+    pub fn latest_capture(&self) -> CaptureId {
+        self.latest_capture
     }
 
     /// Call before a capture begins: it is the last chance to record the events that are owed.
     pub fn begin_capture(&mut self, key: StreamKey) {
-        for id in (0..self.queues.len()).map(QueueId) {
+        for id in (0..self.queues.len()).map(QueueId::at) {
             let _ = self.seal_late(id);
         }
         self.captures.push(key);
-        self.capture_serial += 1;
+        self.latest_capture.0 = self.latest_capture.0.checked_add(1).unwrap_or(NonZeroU32::MIN);
     }
 
     /// Undoes one `begin_capture`, which the driver refused.

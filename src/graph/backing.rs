@@ -8,41 +8,47 @@ use std::ops::Range;
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
-use super::plane::{Order, Plane};
-use super::views::{View, ViewId, Views};
+use super::plane::{Order, Plane, Vacancy};
+use super::views::{View, Views};
 use crate::arena::{Arena, Claim, Mark, Need};
 use crate::heap::{ALIGNMENT, LARGEST_SMALL_BLOCK};
+use crate::index::Index;
 use crate::size::{GIB, MIB};
 
-const SMALL: usize = 0;
-const LARGE: usize = 1;
+const SMALL: usize = Layout::Small as usize;
+const LARGE: usize = Layout::Large as usize;
 const MOST_SMALL_BYTES: usize = 4 * GIB;
 /// Memory beyond the live peak that may be spent to keep a block contiguous, which saves mapping a view.
 const SLACK: usize = 16 * MIB;
 const SLACK_DIVISOR: usize = 100;
 
-/// Where a block lies: at `address`, on the units from `first`, or on a view's.
+/// The memory under a block.
 #[derive(Clone, Copy, Debug)]
-pub struct Place {
-    pub address: usize,
-    plane: usize,
-    first: usize,
-    units: usize,
-    view: Option<ViewId>,
-}
-
-impl Place {
-    pub fn view(&self) -> Option<ViewId> {
-        self.view
-    }
+pub struct Spot {
+    layout: Layout,
+    /// The first unit, or the view's slot.
+    start: Index,
+    units: Index,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Vacancy {
-    Free,
-    /// Another stream has freed it, and may not have got that far yet.
-    Contested,
-    Unavailable,
+enum Layout {
+    Small,
+    Large,
+    View,
+}
+
+impl Spot {
+    #[inline(always)]
+    fn run(self) -> Range<usize> {
+        self.start.get()..self.start.get() + self.units.get()
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Place {
+    pub address: usize,
+    pub spot: Spot,
 }
 
 pub struct Backing {
@@ -50,19 +56,11 @@ pub struct Backing {
     views: Views,
     live_blocks: usize,
     saw_capture: bool,
-    live_large_bytes: usize,
-    peak_large_bytes: usize,
+    /// Under large blocks.
+    live_pages: usize,
+    peak_pages: usize,
     /// Where the searches for a small block start: the last one freed, and the end of the last one placed.
     small_hints: [usize; 2],
-}
-
-/// Calls `visit` on each run of a place until it returns true.
-#[inline]
-fn any_run(views: &Views, place: &Place, mut visit: impl FnMut(&Range<usize>) -> bool) -> bool {
-    match place.view {
-        None => visit(&(place.first..place.first + place.units)),
-        Some(id) => views.get(id).is_none_or(|view| view.runs.iter().any(visit)),
-    }
 }
 
 impl Backing {
@@ -73,60 +71,70 @@ impl Backing {
             views: Views::default(),
             live_blocks: 0,
             saw_capture: false,
-            live_large_bytes: 0,
-            peak_large_bytes: 0,
+            live_pages: 0,
+            peak_pages: 0,
             small_hints: [0; 2],
         }
     }
 
     /// Whether `order` can use a remembered place. Frozen units are open only to the step that `owns` them.
-    #[inline]
-    pub fn vacancy(&self, place: &Place, order: Order, owns: bool) -> Vacancy {
-        let plane = &self.planes[place.plane];
-        if any_run(&self.views, place, |run| plane.is_taken(run) || (!owns && plane.is_frozen(run))) {
-            Vacancy::Unavailable
-        } else if any_run(&self.views, place, |run| plane.is_contested(run, order)) {
-            Vacancy::Contested
-        } else {
-            Vacancy::Free
+    #[inline(always)]
+    pub fn vacancy(&self, place: Place, order: Order, owns: bool) -> Vacancy {
+        match place.spot.layout {
+            Layout::View => self.view_vacancy(place, order, owns),
+            layout => self.planes[layout as usize].vacancy(&place.spot.run(), order, owns),
         }
     }
 
-    #[inline]
-    fn each_run(&mut self, place: &Place, change: impl Fn(&mut Plane, &Range<usize>)) {
-        let plane = &mut self.planes[place.plane];
-        any_run(&self.views, place, |run| {
-            change(plane, run);
-            false
-        });
+    #[inline(never)]
+    fn view_vacancy(&self, Place { address, spot }: Place, order: Order, owns: bool) -> Vacancy {
+        let plane = &self.planes[LARGE];
+        let addresses = address..address + spot.units.get() * plane.unit();
+        let view = self.views.get(spot.start.get()).filter(|view| view.addresses == addresses);
+        let worst = view.and_then(|view| view.runs.iter().map(|run| plane.vacancy(run, order, owns)).max());
+        worst.unwrap_or(Vacancy::Unavailable)
     }
 
-    #[inline]
-    fn large_bytes(&self, place: &Place) -> usize {
-        if place.plane == LARGE { place.units * self.planes[LARGE].unit() } else { 0 }
+    #[inline(never)]
+    fn each_run(&mut self, spot: Spot, change: impl Fn(&mut Plane, &Range<usize>)) {
+        match spot.layout {
+            Layout::View => {
+                let runs = self.views.get(spot.start.get()).into_iter().flat_map(|view| &view.runs);
+                runs.for_each(|run| change(&mut self.planes[LARGE], run));
+            }
+            layout => change(&mut self.planes[layout as usize], &spot.run()),
+        }
     }
 
-    #[inline]
-    pub fn take(&mut self, place: &Place) {
-        self.each_run(place, Plane::take);
+    #[inline(always)]
+    pub fn take(&mut self, spot: Spot) {
+        match spot.layout {
+            Layout::View => self.each_run(spot, Plane::take),
+            layout => self.planes[layout as usize].take(&spot.run()),
+        }
         self.live_blocks += 1;
-        self.live_large_bytes += self.large_bytes(place);
-        self.peak_large_bytes = self.peak_large_bytes.max(self.live_large_bytes);
-    }
-
-    #[inline]
-    pub fn put(&mut self, place: &Place, when: Option<(Order, u64)>) {
-        self.each_run(place, |plane, run| plane.put(run, when));
-        self.live_blocks -= 1;
-        self.live_large_bytes -= self.large_bytes(place);
-        if place.plane == SMALL {
-            self.small_hints[0] = place.first;
+        if spot.layout != Layout::Small {
+            self.live_pages += spot.units.get();
+            self.peak_pages = self.peak_pages.max(self.live_pages);
         }
     }
 
-    pub fn freeze(&mut self, place: &Place) {
+    #[inline(always)]
+    pub fn put(&mut self, spot: Spot, order: Order, epoch: u64) {
+        match spot.layout {
+            Layout::View => self.each_run(spot, move |plane, run| plane.put(run, Some((order, epoch)))),
+            layout => self.planes[layout as usize].put(&spot.run(), Some((order, epoch))),
+        }
+        self.live_blocks -= 1;
+        match spot.layout {
+            Layout::Small => self.small_hints[0] = spot.start.get(),
+            Layout::Large | Layout::View => self.live_pages -= spot.units.get(),
+        }
+    }
+
+    pub fn freeze(&mut self, spot: Spot) {
         self.saw_capture = true;
-        self.each_run(place, Plane::freeze);
+        self.each_run(spot, Plane::freeze);
     }
 
     pub fn settle(&mut self, arena: &mut Arena, order: Order) {
@@ -153,8 +161,9 @@ impl Backing {
         }
     }
 
-    fn contiguous(&self, plane: usize, first: usize, units: usize) -> Place {
-        Place { address: self.planes[plane].address_of(first), plane, first, units, view: None }
+    fn contiguous(&self, layout: Layout, first: usize, units: usize) -> Place {
+        let spot = Spot { layout, start: Index::new(first), units: Index::new(units) };
+        Place { address: self.planes[layout as usize].address_of(first), spot }
     }
 
     fn place_small(
@@ -182,7 +191,7 @@ impl Backing {
         if first != freed || first == rover {
             self.small_hints[1] = first + units;
         }
-        Ok(Some(self.contiguous(SMALL, first, units)))
+        Ok(Some(self.contiguous(Layout::Small, first, units)))
     }
 
     fn place_large(
@@ -195,7 +204,7 @@ impl Backing {
         let plane = &mut self.planes[LARGE];
         let mut runs: SmallVec<[_; 16]> = plane.free_runs(0..plane.extent(), usize::MAX, order).collect();
         if let Some(run) = runs.iter().filter(|run| run.len() >= pages).min_by_key(|run| run.len()) {
-            return Ok(Some(self.contiguous(LARGE, run.start, pages)));
+            return Ok(Some(self.contiguous(Layout::Large, run.start, pages)));
         }
         let usable = |view: &View| {
             view.runs.iter().all(|run| runs.iter().any(|free| free.start <= run.start && run.end <= free.end))
@@ -205,7 +214,7 @@ impl Backing {
         }
 
         let lacking = pages.saturating_sub(runs.iter().map(ExactSizeIterator::len).sum());
-        let peak = self.peak_large_bytes.max(self.live_large_bytes + pages * plane.unit());
+        let peak = self.peak_pages.max(self.live_pages + pages) * plane.unit();
         let allowed = if arena.is_short() { 0 } else { peak + peak / SLACK_DIVISOR + SLACK };
         let affordable = lacking.max(allowed.saturating_sub(plane.backed_bytes()) / plane.unit());
         let open = plane.open_runs(0..plane.capacity().min(plane.extent() + pages), order);
@@ -214,7 +223,7 @@ impl Backing {
         if let Some(window) = cheapest.filter(|window| plane.count_absent(window) <= affordable) {
             let vacant: Vec<_> = window.clone().filter(|&position| plane.page(position).is_none()).collect();
             plane.back(arena, &vacant, order, claim)?;
-            return Ok(Some(self.contiguous(LARGE, window.start, pages)));
+            return Ok(Some(self.contiguous(Layout::Large, window.start, pages)));
         }
 
         let vacant: Vec<_> = plane.vacancies().take(lacking).collect();
@@ -234,16 +243,16 @@ impl Backing {
         Ok(self.on_view(id, pages))
     }
 
-    fn on_view(&self, id: ViewId, units: usize) -> Option<Place> {
-        let address = self.views.get(id)?.addresses.start;
-        Some(Place { address, plane: LARGE, first: 0, units, view: Some(id) })
+    fn on_view(&self, slot: usize, pages: usize) -> Option<Place> {
+        let spot = Spot { layout: Layout::View, start: Index::new(slot), units: Index::new(pages) };
+        Some(Place { address: self.views.get(slot)?.addresses.start, spot })
     }
 
     pub fn view_count(&self) -> usize {
         self.views.count()
     }
 
-    pub fn drop_unused_views(&mut self, arena: &mut Arena, used: &FxHashSet<ViewId>) {
+    pub fn drop_unused_views(&mut self, arena: &mut Arena, used: &FxHashSet<usize>) {
         self.views.drop_unused(arena, &self.planes[LARGE], used);
     }
 

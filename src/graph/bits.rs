@@ -5,46 +5,71 @@ use std::ops::Range;
 #[derive(Clone, Debug, Default)]
 pub struct Bits(Vec<u64>);
 
-/// Each word that a non-empty range touches, with the mask of the range's bits in it.
-#[inline]
-fn masks(range: &Range<usize>) -> impl Iterator<Item = (usize, u64)> + use<> {
-    let (first, last) = (range.start / 64, (range.end - 1) / 64);
-    let (head, tail) = (u64::MAX << (range.start % 64), u64::MAX >> (63 - (range.end - 1) % 64));
-    (first..last + 1).map(move |word| {
-        (word, (if word == first { head } else { u64::MAX }) & (if word == last { tail } else { u64::MAX }))
-    })
+/// The first and last words that a non-empty range touches, each with the mask of the range's bits in it.
+#[inline(always)]
+fn ends(range: &Range<usize>) -> [(usize, u64); 2] {
+    let last = range.end - 1;
+    [(range.start / 64, u64::MAX << (range.start % 64)), (last / 64, u64::MAX >> (63 - last % 64))]
+}
+
+/// Calls `visit` with each word that a non-empty range touches and the range's bits in it, until it returns true.
+#[inline(always)]
+fn any_word(range: &Range<usize>, mut visit: impl FnMut(usize, u64) -> bool) -> bool {
+    let [(mut word, mut mask), (last, tail)] = ends(range);
+    while word < last {
+        if visit(word, mask) {
+            return true;
+        }
+        (word, mask) = (word + 1, u64::MAX);
+    }
+    visit(last, mask & tail)
+}
+
+#[inline(always)]
+fn each_word(range: &Range<usize>, mut visit: impl FnMut(usize, u64)) {
+    any_word(range, |word, mask| {
+        visit(word, mask);
+        false
+    });
 }
 
 impl Bits {
-    #[inline]
+    #[inline(always)]
     pub fn word(&self, index: usize) -> u64 {
         self.0.get(index).copied().unwrap_or(0)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, range: &Range<usize>) {
         if self.0.len() * 64 < range.end {
-            self.0.resize(range.end.div_ceil(64), 0);
+            self.extend_to(range.end);
         }
-        masks(range).for_each(|(word, mask)| self.0[word] |= mask);
+        each_word(range, |word, mask| self.0[word] |= mask);
     }
 
-    #[inline]
+    #[cold]
+    fn extend_to(&mut self, end: usize) {
+        self.0.resize(end.div_ceil(64), 0);
+    }
+
+    #[inline(always)]
     pub fn remove(&mut self, range: &Range<usize>) {
-        for (word, mask) in masks(range) {
+        each_word(range, |word, mask| {
             if let Some(word) = self.0.get_mut(word) {
                 *word &= !mask;
             }
-        }
+        });
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn overlaps(&self, range: &Range<usize>) -> bool {
-        !self.0.is_empty() && masks(range).any(|(word, mask)| self.word(word) & mask != 0)
+        !self.0.is_empty() && any_word(range, |word, mask| self.word(word) & mask != 0)
     }
 
     pub fn count_in(&self, range: &Range<usize>) -> usize {
-        masks(range).map(|(word, mask)| (self.word(word) & mask).count_ones() as usize).sum()
+        let mut count = 0;
+        each_word(range, |word, mask| count += (self.word(word) & mask).count_ones() as usize);
+        count
     }
 
     pub fn merge(&mut self, other: &Bits) {

@@ -49,14 +49,14 @@ impl Graphs {
     }
 
     pub fn begin_pass(&mut self, id: u64) -> Result<()> {
-        let (slot, thread) = (self.own_slot(id)?, Some(ThreadToken::current()));
-        if self.open.iter().any(|open| self.graphs[*open].thread == thread) {
+        let (slot, thread) = (self.own_slot(id)?, ThreadToken::current());
+        if self.open_on(thread).is_some() {
             return Err(ErrorKind::GraphState.because("this thread already has a pass open on this device"));
         }
         self.visits += 1;
-        self.open.push(slot);
+        self.open.push((thread, slot));
         let graph = &mut self.graphs[slot];
-        (graph.thread, graph.paused) = (thread, false);
+        (graph.thread, graph.paused) = (Some(thread), false);
         graph.stats.passes += 1;
         graph.recorder.open_root(self.visits);
         Ok(())
@@ -76,7 +76,7 @@ impl Graphs {
         let broke = graph.recorder.close(description.as_mut());
         let backing = &mut self.backings[graph.backing];
         if backing.view_count() >= FEWEST_VIEWS_TO_CLEAN.max(2 * graph.views_after_clean_up) {
-            backing.drop_unused_views(arena, &graph.recorder.tree.places().filter_map(|place| place.view()).collect());
+            backing.drop_unused_views(arena, &graph.recorder.tree.places().map(|place| place.address).collect());
             graph.views_after_clean_up = backing.view_count();
         }
         if graph.recorder.depth() == 0 {
@@ -87,7 +87,7 @@ impl Graphs {
 
     fn end_pass(&mut self, arena: &mut Arena, slot: usize) {
         self.graphs[slot].thread = None;
-        self.open.retain(|open| *open != slot);
+        self.open.retain(|(_, open)| *open != slot);
         // The pages may be wanted between passes, and by then an event would cover later work too.
         if arena.is_short() {
             arena.timeline.seal_now(&self.pending_frees(self.graphs[slot].backing).collect());
@@ -164,22 +164,22 @@ impl Graphs {
 
     /// This thread is beginning a capture, which may bake in the address of any block that is live now.
     pub fn freeze_live_steps(&mut self) {
-        let Some(slot) = self.open_here() else { return };
+        let Some(slot) = self.open_on(ThreadToken::current()) else { return };
         let Graph { recorder, backing, .. } = &mut self.graphs[slot];
         for depth in 0..recorder.depth() {
             for step in recorder.live_steps(depth) {
                 let habit = recorder.tree.habit(step);
                 if let Some(place) = habit.place.filter(|_| habit.live_at_place) {
                     habit.frozen = true;
-                    self.backings[*backing].freeze(&place);
+                    self.backings[*backing].freeze(place.spot);
                     recorder.tree.keep(step);
                 }
             }
         }
     }
 
-    #[inline]
-    pub(super) fn open_here(&self) -> Option<usize> {
-        self.open.iter().copied().find(|slot| self.graphs[*slot].thread == Some(ThreadToken::current()))
+    #[inline(always)]
+    pub(super) fn open_on(&self, thread: ThreadToken) -> Option<usize> {
+        self.open.iter().find(|(on, _)| *on == thread).map(|(_, slot)| *slot)
     }
 }

@@ -76,7 +76,7 @@ pub struct Graphs {
     graphs: Slab<Graph>,
     backings: Slab<Backing>,
     /// The graphs with a pass open.
-    open: Vec<usize>,
+    open: Vec<(ThreadToken, usize)>,
     visits: u64,
 }
 
@@ -87,9 +87,10 @@ impl Graphs {
 
     /// The memory of the graphs that are in a pass, or of those that are not, leaving out the graph that `asks`.
     fn backings_where(&self, in_pass: bool, asks: Option<Ticket>) -> Vec<usize> {
-        let user = |backing: usize| self.open.iter().find(|slot| self.graphs[**slot].backing == backing).copied();
+        let user =
+            |backing: usize| self.open.iter().map(|(_, slot)| *slot).find(|slot| self.graphs[*slot].backing == backing);
         let wanted =
-            |user: Option<usize>| user.is_some() == in_pass && (user.is_none() || user != asks.map(|t| t.graph));
+            |user: Option<usize>| user.is_some() == in_pass && (user.is_none() || user != asks.map(|t| t.graph.get()));
         self.backings.iter().map(|(slot, _)| slot).filter(|slot| wanted(user(*slot))).collect()
     }
 

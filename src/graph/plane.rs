@@ -3,14 +3,23 @@
 use std::ops::Range;
 
 use super::bits::{Bits, clear_runs};
-use crate::arena::{Arena, Claim, Mark, Marks, Need, PageId, QueueId, Timeline};
+use crate::arena::{Arena, CaptureId, Claim, Mark, Marks, Need, PageId, QueueId, Timeline};
 
 /// The order that a use of memory takes its place in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Order {
     pub queue: QueueId,
     /// Captured work runs whenever it is launched, so each capture is an order of its own.
-    pub capture: Option<u64>,
+    pub capture: Option<CaptureId>,
+}
+
+/// From best to worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Vacancy {
+    Free,
+    /// Another stream has freed it, and may not have got that far yet.
+    Contested,
+    Unavailable,
 }
 
 /// The units freed in one order. Others may take them once `epoch` is done, or never if they were captured.
@@ -108,26 +117,29 @@ impl Plane {
         self.absent.count_in(units) + units.end.saturating_sub(units.start.max(self.extent()))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn is_taken(&self, units: &Range<usize>) -> bool {
         self.taken.overlaps(units)
     }
 
-    #[inline]
-    pub fn is_frozen(&self, units: &Range<usize>) -> bool {
-        self.frozen.overlaps(units)
-    }
-
-    /// Like `is_frozen`, but also true for the scratch of a capture that may still be open.
+    /// Whether a capture, open or ended, may touch any of the units.
     pub fn is_captured(&self, units: &Range<usize>) -> bool {
         let captured = |freed: &Freed| freed.order.capture.is_some() && freed.units.overlaps(units);
-        self.is_frozen(units) || self.freed.iter().any(captured)
+        self.frozen.overlaps(units) || self.freed.iter().any(captured)
     }
 
-    /// Whether work in another order may still be using any of the units.
-    #[inline]
-    pub fn is_contested(&self, units: &Range<usize>, order: Order) -> bool {
-        self.freed.iter().any(|freed| freed.order != order && freed.units.overlaps(units))
+    /// Whether `order` can use the units. Frozen ones are open only to the step that `owns` them.
+    #[inline(always)]
+    pub fn vacancy(&self, units: &Range<usize>, order: Order, owns: bool) -> Vacancy {
+        if self.taken.overlaps(units) || (!owns && self.frozen.overlaps(units)) {
+            return Vacancy::Unavailable;
+        }
+        for freed in &self.freed {
+            if freed.order != order && freed.units.overlaps(units) {
+                return Vacancy::Contested;
+            }
+        }
+        Vacancy::Free
     }
 
     fn reserved_word(&self, word: usize, order: Order) -> u64 {
@@ -146,22 +158,29 @@ impl Plane {
         clear_runs(within, usize::MAX, blocked)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, units: &Range<usize>) {
         self.taken.insert(units);
     }
 
     /// Frees units at a point in `order`, or with no work outstanding for `None`.
-    #[inline]
+    #[inline(always)]
     pub fn put(&mut self, units: &Range<usize>, when: Option<(Order, u64)>) {
         self.taken.remove(units);
         let Some((order, epoch)) = when else { return };
-        let index = self.freed.iter().position(|freed| freed.order == order).unwrap_or_else(|| {
-            self.freed.push(Freed { order, epoch, units: Bits::default() });
-            self.freed.len() - 1
-        });
-        self.freed[index].epoch = epoch;
-        self.freed[index].units.insert(units);
+        let freed = match self.freed.iter().position(|freed| freed.order == order) {
+            Some(index) => &mut self.freed[index],
+            None => self.add_order(order),
+        };
+        freed.epoch = epoch;
+        freed.units.insert(units);
+    }
+
+    #[cold]
+    fn add_order(&mut self, order: Order) -> &mut Freed {
+        let index = self.freed.len();
+        self.freed.push(Freed { order, epoch: 0, units: Bits::default() });
+        &mut self.freed[index]
     }
 
     pub fn freeze(&mut self, units: &Range<usize>) {

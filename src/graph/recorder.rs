@@ -2,6 +2,7 @@
 
 use super::tree::{NodeId, Step, Tree};
 use crate::error::{ErrorKind, Result};
+use crate::index::Index;
 use crate::size::Bytes;
 
 const MOST_DEPTH: usize = 256;
@@ -14,7 +15,7 @@ const PROBATION: u16 = 4;
 pub struct Origin {
     /// Unique on the device, and rising.
     pub visit: u64,
-    depth: usize,
+    depth: Index,
     /// `None` once the tree is full.
     pub step: Option<NodeId>,
 }
@@ -90,15 +91,21 @@ impl Recorder {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn advance(&mut self, step: Step) -> Option<NodeId> {
+        let visit = self.visits.last_mut()?;
+        let at = visit.at?;
+        let Some(next) = self.tree.follow(at, step, visit.serial) else { return self.branch(at, step) };
+        visit.at = Some(next);
+        Some(next)
+    }
+
+    #[cold]
+    fn branch(&mut self, at: NodeId, step: Step) -> Option<NodeId> {
+        self.depart(at, Break::Step(step));
         let top = self.visits.len() - 1;
-        let Visit { serial, scope, at, .. } = self.visits[top];
-        let at = at?;
-        let next = self.tree.follow(at, step, serial).or_else(|| {
-            self.depart(at, Break::Step(step));
-            self.tree.append(scope?, at, step, serial)
-        });
+        let Visit { serial, scope, .. } = self.visits[top];
+        let next = scope.and_then(|scope| self.tree.append(scope, at, step, serial));
         match next {
             Some(next) => self.visits[top].at = Some(next),
             None => self.stop_recording(top),
@@ -116,7 +123,7 @@ impl Recorder {
     }
 
     /// A scope must be open.
-    #[inline]
+    #[inline(always)]
     pub fn allocate(&mut self, size: usize) -> Origin {
         let step = self.advance(Step::Allocate(size));
         if let Some(step) = step {
@@ -125,26 +132,26 @@ impl Recorder {
         }
         let depth = self.visits.len() - 1;
         self.visits[depth].live += 1;
-        Origin { visit: self.visits[depth].serial, depth, step }
+        Origin { visit: self.visits[depth].serial, depth: Index::new(depth), step }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn is_open(&self, origin: Origin) -> bool {
-        self.visits.get(origin.depth).is_some_and(|visit| visit.serial == origin.visit)
+        self.visits.get(origin.depth.get()).is_some_and(|visit| visit.serial == origin.visit)
     }
 
     /// Only a `watched` free of the innermost scope's own block is a step. Any other is legal, and just not replayed.
-    #[inline]
+    #[inline(always)]
     pub fn free(&mut self, origin: Origin, watched: bool) {
         if !self.is_open(origin) {
             self.live_rogues -= 1;
             return;
         }
-        self.visits[origin.depth].live -= 1;
+        self.visits[origin.depth.get()].live -= 1;
         let Some(step) = origin.step else { return };
         let habit = self.tree.habit(step);
         (habit.live, habit.probation) = (false, habit.probation.saturating_sub(1));
-        if watched && origin.depth == self.visits.len() - 1 {
+        if watched && origin.depth.get() == self.visits.len() - 1 {
             self.advance(Step::Free(step));
         }
     }

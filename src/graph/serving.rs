@@ -1,53 +1,51 @@
 //! Allocations and frees on their way through a graph.
 
-use super::backing::{Place, Vacancy};
-use super::plane::Order;
+use super::backing::Spot;
+use super::plane::{Order, Vacancy};
 use super::recorder::Origin;
 use super::{Graph, Graphs};
-use crate::arena::{Arena, Claim, Need, StreamKey};
+use crate::arena::{Arena, Claim, Lane, Need, Timeline};
+use crate::index::Index;
 
 /// An allocation made inside a scope, whoever provides its memory. Pass it to `Graphs::end` when it is freed.
 #[derive(Clone, Copy, Debug)]
 pub struct Ticket {
-    pub(super) graph: usize,
+    pub(super) graph: Index,
     origin: Origin,
 }
 
 /// Memory that a graph provided.
 #[derive(Clone, Copy, Debug)]
 pub struct GraphBlock {
-    place: Place,
-    backing: usize,
-    order: Order,
-}
-
-impl GraphBlock {
-    pub fn address(&self) -> usize {
-        self.place.address
-    }
+    spot: Spot,
+    backing: Index,
+    pub order: Order,
 }
 
 pub enum Plan {
-    Replay(GraphBlock),
+    /// With the block's address.
+    Replay(GraphBlock, usize),
     /// Ask `Graphs::place`.
     Place,
     Heap,
 }
 
-impl Graphs {
-    /// The graph that is watching this thread's work on a stream.
-    #[inline]
-    fn watching(&self, stream: StreamKey) -> Option<usize> {
-        let watches = |graph: &Graph| !graph.paused && graph.stream == (stream.context, stream.stream);
-        self.open_here().filter(|slot| watches(&self.graphs[*slot]))
+impl Graph {
+    #[inline(always)]
+    fn watches(&self, timeline: &Timeline, lane: Lane) -> bool {
+        let key = timeline.key(lane.queue);
+        self.thread == Some(lane.thread) && !self.paused && self.stream == (key.context, key.stream)
     }
+}
 
+impl Graphs {
     /// Takes the step for an allocation, if a graph is watching.
-    #[inline]
-    pub fn begin(&mut self, stream: StreamKey, size: usize, order: Order) -> Option<(Ticket, Plan)> {
-        let slot = self.watching(stream)?;
-        let Graph { recorder, backing, stats, .. } = &mut self.graphs[slot];
-        let ticket = Ticket { graph: slot, origin: recorder.allocate(size) };
+    #[inline(always)]
+    pub fn begin(&mut self, timeline: &Timeline, lane: Lane, size: usize, order: Order) -> Option<(Ticket, Plan)> {
+        let slot = self.open_on(lane.thread)?;
+        let graph = self.graphs.get_mut(slot).filter(|graph| graph.watches(timeline, lane))?;
+        let Graph { recorder, backing, stats, .. } = graph;
+        let ticket = Ticket { graph: Index::new(slot), origin: recorder.allocate(size) };
         stats.used_bytes += size;
         stats.peak_used_bytes = stats.peak_used_bytes.max(stats.used_bytes);
         if order.capture.is_some() {
@@ -59,14 +57,16 @@ impl Graphs {
             return Some((ticket, Plan::Heap));
         };
         let memory = &mut self.backings[*backing];
-        let Some(place) = habit.place.filter(|place| memory.vacancy(place, order, habit.frozen) == Vacancy::Free)
-        else {
-            return Some((ticket, Plan::Place));
-        };
-        memory.take(&place);
-        habit.live_at_place = true;
-        stats.replayed += 1;
-        Some((ticket, Plan::Replay(GraphBlock { place, backing: *backing, order })))
+        match habit.place {
+            Some(place) if memory.vacancy(place, order, habit.frozen) == Vacancy::Free => {
+                memory.take(place.spot);
+                habit.live_at_place = true;
+                stats.replayed += 1;
+                let block = GraphBlock { spot: place.spot, backing: Index::new(*backing), order };
+                Some((ticket, Plan::Replay(block, place.address)))
+            }
+            _ => Some((ticket, Plan::Place)),
+        }
     }
 
     /// Finds memory for a step that could not be replayed at once. `None` leaves it to the heap.
@@ -77,9 +77,9 @@ impl Graphs {
         size: usize,
         order: Order,
         claim: Claim,
-    ) -> Result<Option<GraphBlock>, Need> {
+    ) -> Result<Option<(GraphBlock, usize)>, Need> {
         // Another thread may have aborted the pass while this one waited.
-        let Some(graph) = self.graphs.get_mut(ticket.graph).filter(|graph| graph.recorder.is_open(ticket.origin))
+        let Some(graph) = self.graphs.get_mut(ticket.graph.get()).filter(|graph| graph.recorder.is_open(ticket.origin))
         else {
             return Ok(None);
         };
@@ -89,7 +89,7 @@ impl Graphs {
         let (remembered, frozen) = habit.as_ref().map_or((None, false), |habit| (habit.place, habit.frozen));
         let vacancy = remembered.map(|place| {
             memory.settle(arena, order);
-            memory.vacancy(&place, order, frozen)
+            memory.vacancy(place, order, frozen)
         });
         let place = match vacancy {
             Some(Vacancy::Free) => remembered.inspect(|_| graph.stats.replayed += 1),
@@ -103,16 +103,16 @@ impl Graphs {
             }
         };
         let Some(place) = place else { return Ok(None) };
-        memory.take(&place);
+        memory.take(place.spot);
         if let Some(habit) = habit {
             (habit.place, habit.live_at_place) = (Some(place), true);
         }
-        Ok(Some(GraphBlock { place, backing: graph.backing, order }))
+        Ok(Some((GraphBlock { spot: place.spot, backing: Index::new(graph.backing), order }, place.address)))
     }
 
-    #[inline]
+    #[inline(always)]
     fn issuer(&mut self, ticket: Ticket) -> Option<&mut Graph> {
-        self.graphs.get_mut(ticket.graph).filter(|graph| ticket.origin.visit >= graph.first_visit)
+        self.graphs.get_mut(ticket.graph.get()).filter(|graph| ticket.origin.visit >= graph.first_visit)
     }
 
     pub fn note_heap_served(&mut self, ticket: Ticket) {
@@ -121,29 +121,35 @@ impl Graphs {
         }
     }
 
-    /// Notes the free of an allocation made in a scope, on `stream` if it was stream-ordered.
-    #[inline]
-    pub fn end(&mut self, ticket: Ticket, size: usize, stream: Option<StreamKey>) {
-        let watched = stream.and_then(|stream| self.watching(stream)) == Some(ticket.graph);
+    /// Notes the free of an allocation made in a scope, in `lane` if it was stream-ordered.
+    #[inline(always)]
+    pub fn end(&mut self, timeline: &Timeline, ticket: Ticket, size: usize, lane: Option<Lane>) {
         if let Some(graph) = self.issuer(ticket) {
             graph.stats.used_bytes -= size;
-            graph.recorder.free(ticket.origin, watched);
+            graph.recorder.free(ticket.origin, lane.is_some_and(|lane| graph.watches(timeline, lane)));
         }
     }
 
     /// Takes back a graph's memory, which was freed at `epoch` of `order`.
-    #[inline]
+    #[inline(always)]
     pub fn put(&mut self, arena: &mut Arena, ticket: Ticket, block: GraphBlock, order: Order, epoch: u64) {
         let orphaned = self.issuer(ticket).is_none();
-        let memory = &mut self.backings[block.backing];
-        // Only the capture that made a block may reuse it. Otherwise a launch could write it at any time.
-        let stays_in_order = !orphaned && order == block.order;
-        if !stays_in_order && !orphaned && (order.capture.is_some() || block.order.capture.is_some()) {
-            memory.freeze(&block.place);
+        if orphaned || order != block.order {
+            return self.put_out_of_order(arena, block, order, epoch, orphaned);
         }
-        memory.put(&block.place, Some((if stays_in_order { order } else { Order { capture: None, ..order } }, epoch)));
+        self.backings[block.backing.get()].put(block.spot, order, epoch);
+    }
+
+    #[cold]
+    fn put_out_of_order(&mut self, arena: &mut Arena, block: GraphBlock, order: Order, epoch: u64, orphaned: bool) {
+        let memory = &mut self.backings[block.backing.get()];
+        // Only the capture that made a block may reuse it. Otherwise a launch could write it at any time.
+        if !orphaned && (order.capture.is_some() || block.order.capture.is_some()) {
+            memory.freeze(block.spot);
+        }
+        memory.put(block.spot, Order { capture: None, ..order }, epoch);
         if orphaned {
-            self.shrink_orphan(arena, block.backing);
+            self.shrink_orphan(arena, block.backing.get());
             arena.release_pool();
         }
     }

@@ -4,6 +4,7 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use super::backing::Place;
+use crate::index::Index;
 
 /// A scope that gathers more branches than this drops the staler half.
 const MOST_BRANCHES: usize = 64;
@@ -15,7 +16,19 @@ const MOST_STEPS: usize = 1 << 22;
 const NONE: usize = usize::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct NodeId(usize);
+pub struct NodeId(Index);
+
+impl NodeId {
+    #[inline(always)]
+    fn at(index: usize) -> Self {
+        Self(Index::new(index))
+    }
+
+    #[inline(always)]
+    fn index(self) -> usize {
+        self.0.get()
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
@@ -64,14 +77,14 @@ pub struct Tree {
 
 impl Tree {
     pub fn new() -> Self {
-        let mut tree = Self { nodes: Slab::new(), root: NodeId(0) };
+        let mut tree = Self { nodes: Slab::new(), root: NodeId::at(0) };
         tree.root = tree.insert(Step::Open, NONE);
         tree
     }
 
     fn insert(&mut self, step: Step, parent: usize) -> NodeId {
         let (next, alternative, habit) = (NONE, NONE, Habit::default());
-        NodeId(self.nodes.insert(Node {
+        NodeId::at(self.nodes.insert(Node {
             step,
             parent,
             next,
@@ -98,13 +111,13 @@ impl Tree {
 
     /// Whether anything is remembered after this point, so that doing something else there is a break.
     pub fn continues(&self, at: NodeId) -> bool {
-        self.nodes[at.0].next != NONE
+        self.nodes[at.index()].next != NONE
     }
 
     /// The step must belong to an open visit. Others may have been dropped.
-    #[inline]
+    #[inline(always)]
     pub fn habit(&mut self, id: NodeId) -> &mut Habit {
-        &mut self.nodes[id.0].habit
+        &mut self.nodes[id.index()].habit
     }
 
     pub fn places(&self) -> impl Iterator<Item = &Place> {
@@ -114,25 +127,32 @@ impl Tree {
     /// The steps from `last` back to the start of its scope.
     pub fn path_to(&self, last: NodeId) -> impl Iterator<Item = NodeId> + '_ {
         let before = |id: &NodeId| {
-            Some(&self.nodes[id.0]).filter(|node| node.step != Step::Open).map(|node| NodeId(node.parent))
+            Some(&self.nodes[id.index()]).filter(|node| node.step != Step::Open).map(|node| NodeId::at(node.parent))
         };
         std::iter::successors(Some(last), before)
     }
 
     /// Follows a remembered step, and makes it the first to be tried next time.
-    #[inline]
+    #[inline(always)]
     pub fn follow(&mut self, at: NodeId, step: Step, visit: u64) -> Option<NodeId> {
-        let first = self.nodes[at.0].next;
+        let first = self.nodes[at.index()].next;
         if self.nodes.get(first)?.step == step {
-            return Some(NodeId(first));
+            Some(NodeId::at(first))
+        } else {
+            self.follow_alternative(at, step, visit)
         }
+    }
+
+    #[cold]
+    fn follow_alternative(&mut self, at: NodeId, step: Step, visit: u64) -> Option<NodeId> {
+        let first = self.nodes[at.index()].next;
         let (mut before, mut id) = (first, self.nodes[first].alternative);
         while self.nodes.get(id)?.step != step {
             (before, id) = (id, self.nodes[id].alternative);
         }
         self.nodes[before].alternative = self.nodes[id].alternative;
         self.put_first(at, id, visit);
-        Some(NodeId(id))
+        Some(NodeId::at(id))
     }
 
     /// Remembers a new step in `scope`, unless the tree is full.
@@ -140,14 +160,14 @@ impl Tree {
         if self.is_full() {
             return None;
         }
-        self.nodes[scope.0].branches += usize::from(self.nodes[at.0].next != NONE);
-        let id = self.insert(step, at.0);
-        self.put_first(at, id.0, visit);
+        self.nodes[scope.index()].branches += usize::from(self.nodes[at.index()].next != NONE);
+        let id = self.insert(step, at.index());
+        self.put_first(at, id.index(), visit);
         Some(id)
     }
 
     fn put_first(&mut self, at: NodeId, id: usize, visit: u64) {
-        let displaced = std::mem::replace(&mut self.nodes[at.0].next, id);
+        let displaced = std::mem::replace(&mut self.nodes[at.index()].next, id);
         self.nodes[id].alternative = displaced;
         if let Some(displaced) = self.nodes.get_mut(displaced) {
             displaced.stamp = visit;
@@ -155,8 +175,8 @@ impl Tree {
     }
 
     pub fn find_scope(&mut self, at: NodeId, name: &str, visit: u64) -> Option<NodeId> {
-        let scope = *self.nodes[at.0].scopes.as_ref()?.get(name)?;
-        self.nodes[scope.0].stamp = visit;
+        let scope = *self.nodes[at.index()].scopes.as_ref()?.get(name)?;
+        self.nodes[scope.index()].stamp = visit;
         Some(scope)
     }
 
@@ -164,22 +184,23 @@ impl Tree {
         if self.is_full() {
             return None;
         }
-        let mut scopes = self.nodes[at.0].scopes.take().unwrap_or_default();
+        let mut scopes = self.nodes[at.index()].scopes.take().unwrap_or_default();
         if scopes.len() >= MOST_NAMES {
-            let cutoff = self.median_stamp(scopes.values().map(|scope| scope.0));
-            for (_, stale) in scopes.extract_if(|_, scope| self.is_stale(scope.0, cutoff)).collect::<Vec<_>>() {
-                self.remove_from(stale.0);
+            let cutoff = self.median_stamp(scopes.values().map(|scope| scope.index()));
+            for (_, stale) in scopes.extract_if(|_, scope| self.is_stale(scope.index(), cutoff)).collect::<Vec<_>>() {
+                self.remove_from(stale.index());
             }
         }
-        let scope = self.insert(Step::Open, at.0);
-        self.nodes[scope.0].stamp = visit;
+        let scope = self.insert(Step::Open, at.index());
+        self.nodes[scope.index()].stamp = visit;
         scopes.insert(name.into(), scope);
-        self.nodes[at.0].scopes = Some(scopes);
+        self.nodes[at.index()].scopes = Some(scopes);
         Some(scope)
     }
 
     /// Protects a step, and the way to it, from being dropped.
-    pub fn keep(&mut self, NodeId(mut id): NodeId) {
+    pub fn keep(&mut self, step: NodeId) {
+        let mut id = step.index();
         while let Some(node) = self.nodes.get_mut(id).filter(|node| !node.kept) {
             node.kept = true;
             id = node.parent;
@@ -187,16 +208,16 @@ impl Tree {
     }
 
     /// Drops the stale branches of a scope that has just closed, if it has too many.
-    #[inline]
+    #[inline(always)]
     pub fn prune(&mut self, scope: NodeId) {
-        let branches = self.nodes[scope.0].branches;
+        let branches = self.nodes[scope.index()].branches;
         if branches > MOST_BRANCHES || (branches > 0 && self.is_full()) {
             self.drop_stale_branches(scope);
         }
     }
 
     fn drop_stale_branches(&mut self, scope: NodeId) {
-        let (mut branches, mut unvisited) = (Vec::new(), vec![scope.0]);
+        let (mut branches, mut unvisited) = (Vec::new(), vec![scope.index()]);
         while let Some(id) = unvisited.pop() {
             let Node { next, alternative, .. } = self.nodes[id];
             branches.extend(self.nodes.get(alternative).filter(|node| !node.kept).map(|_| alternative));
@@ -214,7 +235,7 @@ impl Tree {
                 self.remove_from(id);
             }
         }
-        self.nodes[scope.0].branches = branches.iter().filter(|&&id| self.nodes.contains(id)).count();
+        self.nodes[scope.index()].branches = branches.iter().filter(|&&id| self.nodes.contains(id)).count();
     }
 
     fn median_stamp(&self, ids: impl Iterator<Item = usize>) -> u64 {
@@ -233,7 +254,7 @@ impl Tree {
         while let Some(id) = doomed.pop() {
             let node = self.nodes.remove(id);
             doomed.extend([node.next, node.alternative].into_iter().filter(|&id| id != NONE));
-            doomed.extend(node.scopes.iter().flat_map(|scopes| scopes.values()).map(|scope| scope.0));
+            doomed.extend(node.scopes.iter().flat_map(|scopes| scopes.values()).map(|scope| scope.index()));
         }
     }
 }

@@ -10,12 +10,12 @@ pub(super) const NONE: usize = usize::MAX;
 
 /// The first segment of each class's list.
 pub(super) struct Bins {
-    heads: [usize; WORDS * 64],
+    heads: Box<[usize; WORDS * 64]>,
     occupied: [u64; WORDS],
     occupied_words: u64,
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn class_of(size: usize) -> usize {
     let units = size / ALIGNMENT;
     let shift = (units | 1 << STEP_BITS).ilog2() - STEP_BITS;
@@ -23,20 +23,20 @@ pub(super) fn class_of(size: usize) -> usize {
 }
 
 impl Bins {
-    pub fn new() -> Box<Self> {
-        Box::new(Self { heads: [NONE; WORDS * 64], occupied: [0; WORDS], occupied_words: 0 })
+    pub fn new() -> Self {
+        Self { heads: Box::new([NONE; WORDS * 64]), occupied: [0; WORDS], occupied_words: 0 }
     }
 
     pub fn is_empty(&self) -> bool {
         self.occupied_words == 0
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn head(&self, class: usize) -> usize {
         self.heads[class]
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn set_head(&mut self, class: usize, segment: usize) {
         self.heads[class] = segment;
         let (word, bit) = (class / 64, 1 << (class % 64));
@@ -50,7 +50,7 @@ impl Bins {
     }
 
     /// The first occupied class that is `class` or larger.
-    #[inline]
+    #[inline(always)]
     pub fn occupied_from(&self, class: usize) -> Option<usize> {
         let word = class / 64;
         let here = self.occupied.get(word)? >> (class % 64);

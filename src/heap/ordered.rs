@@ -28,7 +28,7 @@ impl OrderedHeap {
     }
 
     /// The zones to look in for a block of this size. The first is the one to grow.
-    #[inline]
+    #[inline(always)]
     fn zones_for(&self, size: usize) -> &'static [usize] {
         match size {
             ..=LARGEST_SMALL_BLOCK => &[SMALL],
@@ -38,13 +38,15 @@ impl OrderedHeap {
     }
 
     /// Serves a block from free memory, with no driver call.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, size: usize, queue: QueueId) -> Option<(OrderedBlock, usize)> {
         let size = size.next_multiple_of(ALIGNMENT);
-        self.zones_for(size).iter().find_map(|&zone| {
-            let (segment, address) = self.zones[zone].take(size, Some(queue))?;
-            Some((OrderedBlock { zone, segment }, address))
-        })
+        for &zone in self.zones_for(size) {
+            if let Some((segment, address)) = self.zones[zone].take(size, Some(queue)) {
+                return Some((OrderedBlock { zone, segment }, address));
+            }
+        }
+        None
     }
 
     /// Serves a block from what other streams have finished with, or else from more pages.
@@ -67,7 +69,7 @@ impl OrderedHeap {
         Ok((OrderedBlock { zone, segment }, address))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn put(&mut self, block: OrderedBlock, freed: Option<Mark>) {
         self.zones[block.zone].put(block.segment, freed);
     }

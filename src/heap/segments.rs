@@ -34,12 +34,12 @@ struct Segment {
 const ANYONE: usize = 0;
 
 fn holder_for(queue: Option<QueueId>) -> usize {
-    queue.map_or(ANYONE, |queue| queue.0 + 1)
+    queue.map_or(ANYONE, |queue| queue.index() + 1)
 }
 
 impl Segment {
     fn mark(&self) -> Option<Mark> {
-        (self.holder != ANYONE).then(|| Mark { queue: QueueId(self.holder - 1), epoch: self.epoch })
+        (self.holder != ANYONE).then(|| Mark { queue: QueueId::at(self.holder - 1), epoch: self.epoch })
     }
 }
 
@@ -54,12 +54,12 @@ pub struct Gap {
 #[derive(Default)]
 pub struct Segments {
     all: Slab<Segment>,
-    bins: Vec<Option<Box<Bins>>>,
+    bins: Vec<Bins>,
 }
 
 impl Segments {
     /// Takes `size` bytes that work on `queue` may use, and gives their address.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, size: usize, queue: Option<QueueId>) -> Option<(SegmentId, usize)> {
         let own = queue.and_then(|_| self.fit(holder_for(queue), size));
         let id = match (own, self.fit(ANYONE, size)) {
@@ -70,7 +70,7 @@ impl Segments {
     }
 
     /// Takes the first `size` bytes of a free segment.
-    #[inline]
+    #[inline(always)]
     pub fn take_from(&mut self, SegmentId(id): SegmentId, size: usize) -> (SegmentId, usize) {
         self.unlist(id);
         if self.all[id].size > size {
@@ -82,16 +82,23 @@ impl Segments {
         (SegmentId(id), segment.start)
     }
 
-    #[inline]
+    #[inline(always)]
     fn fit(&self, holder: usize, size: usize) -> Option<usize> {
-        let bins = self.bins.get(holder)?.as_deref()?;
+        let bins = self.bins.get(holder).filter(|bins| !bins.is_empty())?;
         let class = class_of(size);
-        let fitting = self.listed(bins, class).take(PROBES).find(|&id| self.all[id].size >= size);
-        fitting.or_else(|| Some(bins.head(bins.occupied_from(class + 1)?)))
+        let mut id = bins.head(class);
+        for _ in 0..PROBES {
+            match self.all.get(id) {
+                Some(segment) if segment.size >= size => return Some(id),
+                Some(segment) => id = segment.next,
+                None => break,
+            }
+        }
+        Some(bins.head(bins.occupied_from(class + 1)?))
     }
 
     /// Frees a taken segment and joins it to the neighbours that the same queue could take.
-    #[inline]
+    #[inline(always)]
     pub fn put(&mut self, SegmentId(mut id): SegmentId, freed: Option<Mark>) {
         let holder = holder_for(freed.map(|mark| mark.queue));
         let segment = &mut self.all[id];
@@ -163,13 +170,12 @@ impl Segments {
 
     /// The queues that hold free segments.
     pub fn holders(&self) -> impl Iterator<Item = QueueId> + '_ {
-        let holds = |bins: &Option<Box<Bins>>| bins.as_ref().is_some_and(|bins| !bins.is_empty());
-        self.bins.iter().skip(1).enumerate().filter(move |(_, bins)| holds(bins)).map(|(queue, _)| QueueId(queue))
+        self.bins.iter().skip(1).enumerate().filter(|(_, bins)| !bins.is_empty()).map(|(queue, _)| QueueId::at(queue))
     }
 
     /// The free segments of one holder, roughly from the smallest, leaving out most of those below `least`.
     pub fn gaps(&self, holder: Option<QueueId>, least: usize) -> impl Iterator<Item = Gap> + '_ {
-        self.bins.get(holder_for(holder)).and_then(Option::as_deref).into_iter().flat_map(move |bins| {
+        self.bins.get(holder_for(holder)).into_iter().flat_map(move |bins| {
             let classes = std::iter::successors(bins.occupied_from(class_of(least)), |c| bins.occupied_from(c + 1));
             classes.flat_map(move |class| self.listed(bins, class)).map(|id| self.gap(id))
         })
@@ -201,14 +207,14 @@ impl Segments {
         Gap { id: SegmentId(id), range: segment.start..segment.start + segment.size, freed: segment.mark() }
     }
 
-    #[inline]
+    #[inline(always)]
     fn listed(&self, bins: &Bins, class: usize) -> impl Iterator<Item = usize> + '_ {
         let present = |id: usize| (id != NONE).then_some(id);
         std::iter::successors(present(bins.head(class)), move |&id| present(self.all[id].next))
     }
 
     /// Shortens a segment to `size`, and gives the rest as a new, unlisted segment of the same holder.
-    #[inline]
+    #[inline(always)]
     fn split(&mut self, id: usize, size: usize) -> usize {
         let whole = self.all[id];
         let rest = self.all.insert(Segment { start: whole.start + size, size: whole.size - size, below: id, ..whole });
@@ -220,7 +226,7 @@ impl Segments {
         rest
     }
 
-    #[inline]
+    #[inline(always)]
     fn absorb_above(&mut self, id: usize) {
         let upper = self.all.remove(self.all[id].above);
         if let Some(above) = self.all.get_mut(upper.above) {
@@ -241,15 +247,20 @@ impl Segments {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn bins_of(&mut self, holder: usize) -> &mut Bins {
         if holder >= self.bins.len() {
-            self.bins.resize_with(holder + 1, || None);
+            self.add_holders(holder);
         }
-        self.bins[holder].get_or_insert_with(Bins::new)
+        &mut self.bins[holder]
     }
 
-    #[inline]
+    #[cold]
+    fn add_holders(&mut self, last: usize) {
+        self.bins.resize_with(last + 1, Bins::new);
+    }
+
+    #[inline(always)]
     fn list(&mut self, id: usize) {
         let (holder, class) = (self.all[id].holder, class_of(self.all[id].size));
         let bins = self.bins_of(holder);
@@ -262,7 +273,7 @@ impl Segments {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn unlist(&mut self, id: usize) {
         let Segment { holder, size, previous, next, .. } = self.all[id];
         match self.all.get_mut(previous) {
@@ -280,8 +291,6 @@ mod tests {
     use super::*;
 
     const UNIT: usize = crate::heap::ALIGNMENT;
-    const FIRST: QueueId = QueueId(0);
-    const SECOND: QueueId = QueueId(1);
 
     fn with_units(units: usize) -> Segments {
         let mut segments = Segments::default();
@@ -301,14 +310,14 @@ mod tests {
 
     #[test]
     fn a_segment_passes_to_another_queue_only_when_its_latest_free_is_done() {
-        let mut segments = with_units(2);
-        let [(low, _), (high, _)] = [(); 2].map(|()| segments.take(UNIT, Some(FIRST)).unwrap());
-        segments.put(high, Some(Mark { queue: FIRST, epoch: 1 }));
-        segments.put(low, Some(Mark { queue: FIRST, epoch: 2 }));
-        segments.share(FIRST, |mark| mark.epoch <= 1);
-        assert!(segments.take(UNIT, Some(SECOND)).is_none());
-        segments.share(FIRST, |mark| mark.epoch <= 2);
-        assert!(segments.take(2 * UNIT, Some(SECOND)).is_some());
+        let (mut segments, [first, second]) = (with_units(2), [0, 1].map(QueueId::at));
+        let [(low, _), (high, _)] = [(); 2].map(|()| segments.take(UNIT, Some(first)).unwrap());
+        segments.put(high, Some(Mark { queue: first, epoch: 1 }));
+        segments.put(low, Some(Mark { queue: first, epoch: 2 }));
+        segments.share(first, |mark| mark.epoch <= 1);
+        assert!(segments.take(UNIT, Some(second)).is_none());
+        segments.share(first, |mark| mark.epoch <= 2);
+        assert!(segments.take(2 * UNIT, Some(second)).is_some());
     }
 
     #[test]

@@ -39,31 +39,31 @@ impl Zone {
         self.pages.len() * self.page_size
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, size: usize, queue: Option<QueueId>) -> Option<(SegmentId, usize)> {
         self.segments.take(size, queue)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn put(&mut self, segment: SegmentId, freed: Option<Mark>) {
         self.note(freed);
         self.segments.put(segment, freed);
     }
 
-    #[inline]
+    #[inline(always)]
     fn note(&mut self, freed: Option<Mark>) {
         if let Some(Mark { queue, epoch }) = freed {
-            if queue.0 >= self.latest_free.len() {
-                self.latest_free.resize(queue.0 + 1, 0);
+            if queue.index() >= self.latest_free.len() {
+                self.latest_free.resize(queue.index() + 1, 0);
             }
-            self.latest_free[queue.0] = epoch;
+            self.latest_free[queue.index()] = epoch;
         }
     }
 
     /// The frees that keep memory from `queue`.
     pub fn pending_frees(&self, queue: Option<QueueId>) -> impl Iterator<Item = Mark> + '_ {
         let others = self.segments.holders().filter(move |holder| Some(*holder) != queue);
-        others.map(|queue| Mark { queue, epoch: self.latest_free[queue.0] })
+        others.map(|queue| Mark { queue, epoch: self.latest_free[queue.index()] })
     }
 
     /// Opens to every stream the segments of other queues whose frees are done.

@@ -2,13 +2,14 @@
 
 use std::time::Instant;
 
-use super::device::{Allocation, Locked, Source, State};
+use super::allocations::{Allocation, Source};
+use super::device::{Locked, State};
 use super::reclaim::{Failure, Requester};
 use super::streams::OnStream;
 use super::{Answer, Runtime};
 use crate::arena::{Need, QueueId};
 use crate::driver::{CaptureStatus, Code, DriverResult, Stream};
-use crate::graph::{GraphBlock, Order, Plan, Ticket};
+use crate::graph::{Order, Plan, Ticket};
 use crate::heap::{ALIGNMENT, LARGEST_SMALL_BLOCK};
 use crate::size::Bytes;
 
@@ -30,60 +31,80 @@ impl Runtime {
         state.conclude(provided, size, None)
     }
 
-    #[inline]
+    /// The warm paths come first and stay apart from the rest, so that their values stay in registers.
+    #[inline(always)]
     pub fn allocate_async(&self, size: usize, stream: Stream, from_driver: FromDriver) -> Answer<usize> {
         if size == 0 {
             return Answer::Forward;
         }
-        let Some(OnStream { mut state, key, queue }) = self.enter(stream) else { return Answer::Forward };
-        let capture = match state.arena.timeline.capture_status(stream) {
+        let Some(OnStream { mut state, lane }) = self.enter(stream) else { return Answer::Forward };
+        let State { arena, graphs, ordered, .. } = &mut *state;
+        let capture = match arena.timeline.capture_status(stream) {
             CaptureStatus::None => None,
-            CaptureStatus::Active => Some(state.arena.timeline.capture_serial()),
+            CaptureStatus::Active => Some(arena.timeline.latest_capture()),
             CaptureStatus::Unusable => return Answer::Forward,
         };
-        if size > state.arena.ledger.budget() {
+        if size > arena.ledger.budget() {
             return if capture.is_some() { Answer::Forward } else { state.conclude(Err(Failure::NoRoom), size, None) };
         }
-        let order = Order { queue, capture };
-        let (ticket, block) = match state.graphs.begin(key, size, order) {
-            None => (None, None),
-            Some((ticket, Plan::Replay(block))) => (Some(ticket), Some(block)),
-            Some((ticket, Plan::Place)) => (Some(ticket), state.place_in_graph(ticket, size, order)),
-            Some((ticket, Plan::Heap)) => (Some(ticket), None),
-        };
-        let provided = match block {
-            Some(block) => Ok((block.address(), Source::Graph(block, queue))),
-            // The driver makes it a node, and the CUDA graph owns the memory.
-            None if capture.is_some() => {
-                ticket.into_iter().for_each(|ticket| state.graphs.end(ticket, size, None));
-                return Answer::Forward;
+        let order = Order { queue: lane.queue, capture };
+        let ticket = match graphs.begin(&arena.timeline, lane, size, order) {
+            Some((ticket, Plan::Replay(block, address))) => {
+                return state
+                    .register(address, Allocation { size, source: Source::Graph(block), ticket: Some(ticket) });
             }
-            None => match state.ordered.take(size, queue) {
-                Some((block, address)) => Ok((address, Source::Ordered(block, queue))),
-                None => state.provide(size, from_driver, |state| state.grow_heap(size, queue)),
-            },
+            Some((ticket, Plan::Place)) => return state.place_in_graph(ticket, size, order, from_driver),
+            Some((ticket, Plan::Heap)) => Some(ticket),
+            None => None,
         };
-        if matches!(provided, Ok((_, Source::Graph(..) | Source::Ordered(..)))) {
-            let pool = &mut state.pool;
-            pool.used += size;
-            pool.used_peak = pool.used_peak.max(pool.used);
+        if capture.is_none()
+            && let Some((block, address)) = ordered.take(size, lane.queue)
+        {
+            return state.register(address, Allocation { size, source: Source::Ordered(block, lane.queue), ticket });
         }
-        state.conclude(provided, size, ticket)
+        state.allocate_outside_graph(ticket, size, order, from_driver)
     }
 }
 
 impl Locked<'_> {
     #[cold]
-    fn place_in_graph(&mut self, ticket: Ticket, size: usize, order: Order) -> Option<GraphBlock> {
+    fn place_in_graph(&mut self, ticket: Ticket, size: usize, order: Order, from_driver: FromDriver) -> Answer<usize> {
         // Captured work does not run in the stream's order, so that order protects nothing for it.
         let requester = Requester::Hook { queue: order.capture.is_none().then_some(order.queue), graph: Some(ticket) };
         let attempt = |state: &mut State, claim| state.graphs.place(&mut state.arena, ticket, size, order, claim);
-        let block = self.device.mapping.as_ref().ok().and_then(|()| self.persist(requester, attempt).ok().flatten());
-        match block {
-            Some(_) => self.note_pool_growth(),
-            None => self.graphs.note_heap_served(ticket),
+        let placed = self.device.mapping.as_ref().ok().and_then(|()| self.persist(requester, attempt).ok().flatten());
+        let Some((block, address)) = placed else {
+            self.graphs.note_heap_served(ticket);
+            return self.allocate_outside_graph(Some(ticket), size, order, from_driver);
+        };
+        self.note_pool_growth();
+        self.conclude(Ok((address, Source::Graph(block))), size, Some(ticket))
+    }
+
+    #[cold]
+    fn allocate_outside_graph(
+        &mut self,
+        ticket: Option<Ticket>,
+        size: usize,
+        order: Order,
+        from_driver: FromDriver,
+    ) -> Answer<usize> {
+        if order.capture.is_some() {
+            // The driver makes it a node, and the CUDA graph owns the memory.
+            self.void(ticket, size);
+            return Answer::Forward;
         }
-        block
+        let provided = match self.ordered.take(size, order.queue) {
+            Some((block, address)) => Ok((address, Source::Ordered(block, order.queue))),
+            None => self.provide(size, from_driver, |state| state.grow_heap(size, order.queue)),
+        };
+        self.conclude(provided, size, ticket)
+    }
+
+    /// Closes the step of an allocation that vramp did not make after all.
+    fn void(&mut self, ticket: Option<Ticket>, size: usize) {
+        let State { arena, graphs, .. } = &mut **self;
+        ticket.into_iter().for_each(|ticket| graphs.end(&arena.timeline, ticket, size, None));
     }
 
     #[cold]
@@ -146,27 +167,34 @@ impl Locked<'_> {
         })
     }
 
-    #[inline]
+    #[inline(never)]
     fn conclude(&mut self, provided: Provided, size: usize, ticket: Option<Ticket>) -> Answer<usize> {
         match provided {
-            Ok((address, source)) => {
-                self.allocations.insert(address, Allocation { size, source, ticket });
-                let counters = &mut self.counters;
-                *match source {
-                    Source::Plain(..) => &mut counters.plain_allocations,
-                    Source::Ordered(..) => &mut counters.ordered_allocations,
-                    Source::Graph(..) => &mut counters.graph_allocations,
-                    Source::Driver(_) => &mut counters.driver_allocations,
-                } += 1;
-                Answer::Served(address)
-            }
+            Ok((address, source)) => self.register(address, Allocation { size, source, ticket }),
             Err(failure) => Answer::Refused(self.refuse(failure, size, ticket)),
         }
     }
 
+    #[inline(always)]
+    fn register(&mut self, address: usize, allocation: Allocation) -> Answer<usize> {
+        let State { allocations, counters, pool, .. } = &mut **self;
+        *match allocation.source {
+            Source::Plain(..) => &mut counters.plain_allocations,
+            Source::Ordered(..) => &mut counters.ordered_allocations,
+            Source::Graph(..) => &mut counters.graph_allocations,
+            Source::Driver(_) => &mut counters.driver_allocations,
+        } += 1;
+        if matches!(allocation.source, Source::Ordered(..) | Source::Graph(..)) {
+            pool.used += allocation.size;
+            pool.used_peak = pool.used_peak.max(pool.used);
+        }
+        allocations.insert(address, allocation);
+        Answer::Served(address)
+    }
+
     #[cold]
     fn refuse(&mut self, failure: Failure, size: usize, ticket: Option<Ticket>) -> Code {
-        ticket.into_iter().for_each(|ticket| self.graphs.end(ticket, size, None));
+        self.void(ticket, size);
         self.counters.refusals += 1;
         tracing::warn!("{}", self.explain(failure, format_args!("allocate {}", Bytes(size))));
         match failure {

@@ -7,7 +7,11 @@ use crate::driver::{CaptureStatus, Code, Stream};
 impl Runtime {
     /// Shuts out context-wide calls and records the events still owed, then lets `begin` start the capture.
     pub fn begin_capture(&self, stream: Stream, begin: impl FnOnce() -> Code) -> Code {
-        let Some((device, key)) = self.enter(stream).map(|on| (on.state.device, on.key)) else { return begin() };
+        let Some((device, key)) =
+            self.enter(stream).map(|on| (on.state.device, *on.state.arena.timeline.key(on.lane.queue)))
+        else {
+            return begin();
+        };
         {
             let _no_thread_is_synchronising = device.capture_gate.write();
             device.lock().arena.timeline.begin_capture(key);
@@ -26,8 +30,9 @@ impl Runtime {
         let code = end();
         // A failure can still have ended the capture, as when it had been invalidated.
         if (code.succeeded() || self.driver.capture_status(stream) == CaptureStatus::None)
-            && let Some(OnStream { mut state, key, .. }) = self.enter(stream)
+            && let Some(OnStream { mut state, lane }) = self.enter(stream)
         {
+            let key = *state.arena.timeline.key(lane.queue);
             state.arena.timeline.end_capture(key);
         }
         code

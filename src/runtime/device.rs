@@ -5,34 +5,17 @@ use std::ops::{Deref, DerefMut};
 use parking_lot::{Mutex, MutexGuard, RwLock};
 use rustc_hash::FxHashMap;
 
+use super::allocations::Allocations;
 use super::settings::{Mode, Settings};
 use super::stats::DeviceStats;
-use crate::arena::{Arena, QueueId};
+use crate::arena::Arena;
 use crate::driver::{Context, Driver, MemoryInfo, Ordinal, Pool};
 use crate::error::{ErrorKind, Result};
-use crate::graph::{GraphBlock, Graphs, Ticket};
-use crate::heap::{OrderedBlock, OrderedHeap, PlainBlock, PlainHeap};
+use crate::graph::Graphs;
+use crate::heap::{OrderedHeap, PlainHeap};
 use crate::os;
 use crate::size::Bytes;
 use crate::weights::{Regions, Scratch};
-
-/// Who provided an allocation's memory.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Source {
-    Plain(PlainBlock, Context),
-    /// With the queue that it was allocated on.
-    Ordered(OrderedBlock, QueueId),
-    Graph(GraphBlock, QueueId),
-    /// With the bytes charged to the ledger.
-    Driver(usize),
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Allocation {
-    pub size: usize,
-    pub source: Source,
-    pub ticket: Option<Ticket>,
-}
 
 /// What the driver's default pool would report for the stream-ordered memory that vramp serves in its place.
 #[derive(Default)]
@@ -49,8 +32,7 @@ pub(super) struct State {
     pub graphs: Graphs,
     pub regions: Regions,
     pub scratch: FxHashMap<u64, Scratch>,
-    /// Every live allocation by address. Ownership is kept here so that it outlives any graph.
-    pub allocations: FxHashMap<usize, Allocation>,
+    pub allocations: Allocations,
     pub pool: PoolFigures,
     /// Only the counters are kept up. `Locked::stats` fills in the rest.
     pub counters: DeviceStats,
@@ -102,7 +84,7 @@ impl Device {
             graphs: Graphs::default(),
             regions: Regions::default(),
             scratch: FxHashMap::default(),
-            allocations: FxHashMap::default(),
+            allocations: Allocations::new(),
             pool: PoolFigures::default(),
             counters: DeviceStats::default(),
             mapping_is_stuck: false,

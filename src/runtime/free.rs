@@ -2,12 +2,13 @@
 
 use std::time::Instant;
 
-use super::device::{Allocation, Locked, Source, State};
+use super::allocations::{Allocation, Source};
+use super::device::{Locked, State};
 use super::streams::OnStream;
 use super::{Answer, Runtime};
-use crate::arena::{Mark, QueueId, StreamKey};
+use crate::arena::{CaptureId, Lane, Mark, StreamKey};
 use crate::driver::{CaptureStatus, Code, Context, DriverResult, Stream};
-use crate::graph::Order;
+use crate::graph::{GraphBlock, Order};
 
 /// Passes the caller's free to the driver.
 pub type ToDriver<'a> = &'a dyn Fn() -> Code;
@@ -17,7 +18,7 @@ impl Runtime {
     fn withdraw(&self, address: usize) -> Result<(Locked<'_>, Allocation), Answer<()>> {
         for device in self.devices_in_use() {
             let mut state = device.lock();
-            if let Some(allocation) = state.allocations.remove(&address) {
+            if let Some(&allocation) = state.allocations.remove(address) {
                 return Ok((state, allocation));
             }
             if state.arena.owns_address(address) {
@@ -39,22 +40,42 @@ impl Runtime {
                 Err(error) => return state.restore(address, allocation, error.code),
             },
             // The caller vouches for its own work, but the block's last owner may still have some queued.
-            Source::Ordered(_, queue) | Source::Graph(_, queue) => Some(state.arena.timeline.mark_unsealed(queue)),
+            Source::Ordered(_, queue) | Source::Graph(GraphBlock { order: Order { queue, .. }, .. }) => {
+                Some(state.arena.timeline.mark_unsealed(queue))
+            }
         };
         state.put(address, allocation, freed, None, None);
         Answer::Served(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn free_async(&self, address: usize, stream: Stream, to_driver: ToDriver) -> Answer<()> {
-        let Some(OnStream { mut state, key, queue }) = self.enter(stream) else { return Answer::Forward };
-        match state.allocations.remove(&address) {
-            Some(allocation) => state.free_on(address, allocation, key, queue, to_driver),
-            None => {
-                drop(state);
-                self.free_from_afar(address, key, to_driver)
+        let Some(OnStream { mut state, lane }) = self.enter(stream) else { return Answer::Forward };
+        let State { allocations, arena, ordered, graphs, pool, counters, .. } = &mut *state;
+        let Some(allocation) = allocations.remove(address) else {
+            let key = *arena.timeline.key(lane.queue);
+            drop(state);
+            return self.free_from_afar(address, key, to_driver);
+        };
+        // The warm cases read the record where it lies: copying it would cost as much as all the rest.
+        let warm = !arena.timeline.is_capturing();
+        match allocation {
+            Allocation { source: Source::Ordered(block, _), .. } if warm => {
+                ordered.put(*block, Some(arena.timeline.mark(lane.queue, arena.is_short())));
             }
+            // A graph reuses its memory on the same stream, and gets its event at the end of the pass.
+            Allocation { source: Source::Graph(block), ticket: Some(ticket), .. } if warm => {
+                let epoch = arena.timeline.mark(lane.queue, false).epoch;
+                graphs.put(arena, *ticket, *block, Order { queue: lane.queue, capture: None }, epoch);
+            }
+            &allocation => return state.free_on(address, allocation, stream, lane, to_driver),
         }
+        if let Some(ticket) = allocation.ticket {
+            graphs.end(&arena.timeline, ticket, allocation.size, Some(lane));
+        }
+        pool.used -= allocation.size;
+        counters.frees += 1;
+        Answer::Served(())
     }
 
     /// The stream's device does not own the address.
@@ -62,10 +83,10 @@ impl Runtime {
     fn free_from_afar(&self, address: usize, key: StreamKey, to_driver: ToDriver) -> Answer<()> {
         match self.withdraw(address) {
             Ok((mut state, allocation)) if self.driver.capture_status(key.stream) == CaptureStatus::None => {
-                let queue = state.arena.timeline.queue(key);
-                let answer = state.free_on(address, allocation, key, queue, to_driver);
+                let lane = state.arena.timeline.lane(key);
+                let answer = state.free_on(address, allocation, key.stream, lane, to_driver);
                 // This device is not told of the other's captures, so it must never record on that stream later.
-                let marks = [state.arena.timeline.mark_unsealed(queue)].into_iter().collect();
+                let marks = [state.arena.timeline.mark_unsealed(lane.queue)].into_iter().collect();
                 state.arena.timeline.seal_now(&marks);
                 answer
             }
@@ -76,38 +97,36 @@ impl Runtime {
 }
 
 impl Locked<'_> {
-    #[inline]
+    #[cold]
     fn free_on(
         &mut self,
         address: usize,
         allocation: Allocation,
-        key: StreamKey,
-        queue: QueueId,
+        stream: Stream,
+        lane: Lane,
         to_driver: ToDriver,
     ) -> Answer<()> {
-        let short = self.arena.is_short();
+        let (short, queue) = (self.arena.is_short(), lane.queue);
         let timeline = &mut self.arena.timeline;
-        let (freed, capture) = match (allocation.source, timeline.capture_status(key.stream)) {
-            (Source::Driver(_), _) => return self.free_in_driver(address, allocation, Some(key), to_driver),
-            // A graph reuses its memory on the same stream, and gets its event at the end of the pass.
-            (Source::Graph(..), CaptureStatus::None) => (timeline.mark(queue, false), None),
+        let (freed, capture) = match (allocation.source, timeline.capture_status(stream)) {
+            (Source::Driver(_), _) => return self.free_in_driver(address, allocation, Some(lane), to_driver),
             (_, CaptureStatus::None) => (timeline.mark(queue, short), None),
-            (Source::Graph(..), _) => (timeline.mark_unsealed(queue), Some(timeline.capture_serial())),
+            (Source::Graph(..), _) => (timeline.mark_unsealed(queue), Some(timeline.latest_capture())),
             // A capture can free only what a capture allocated.
             _ => return self.restore(address, allocation, Code::INVALID_VALUE),
         };
-        self.put(address, allocation, Some(freed), Some(key), capture);
+        self.put(address, allocation, Some(freed), Some(lane), capture);
         Answer::Served(())
     }
 
-    #[inline]
+    #[inline(never)]
     fn put(
         &mut self,
         address: usize,
         allocation: Allocation,
         freed: Option<Mark>,
-        key: Option<StreamKey>,
-        capture: Option<u64>,
+        lane: Option<Lane>,
+        capture: Option<CaptureId>,
     ) {
         let State { arena, plain, ordered, graphs, pool, counters, .. } = &mut **self;
         let Allocation { size, source, ticket } = allocation;
@@ -117,7 +136,7 @@ impl Locked<'_> {
                 ordered.put(block, freed);
                 pool.used -= size;
             }
-            Source::Graph(block, _) => {
+            Source::Graph(block) => {
                 let (ticket, Mark { queue, epoch }) =
                     ticket.zip(freed).expect("a graph's block has a ticket and a mark");
                 graphs.put(arena, ticket, block, Order { queue, capture }, epoch);
@@ -129,7 +148,7 @@ impl Locked<'_> {
             }
         }
         if let Some(ticket) = ticket {
-            graphs.end(ticket, size, key);
+            graphs.end(&arena.timeline, ticket, size, lane);
         }
         counters.frees += 1;
     }
@@ -139,14 +158,14 @@ impl Locked<'_> {
         &mut self,
         address: usize,
         allocation: Allocation,
-        key: Option<StreamKey>,
+        lane: Option<Lane>,
         to_driver: ToDriver,
     ) -> Answer<()> {
         let code = self.unlocked(to_driver);
         if !code.succeeded() {
             return self.restore(address, allocation, code);
         }
-        self.put(address, allocation, None, key, None);
+        self.put(address, allocation, None, lane, None);
         Answer::Served(())
     }
 

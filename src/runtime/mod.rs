@@ -3,6 +3,7 @@
 //! Each device has one lock over all its state. It is let go for every wait and every callback.
 
 mod allocate;
+mod allocations;
 mod capture;
 mod device;
 mod free;

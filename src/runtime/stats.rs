@@ -95,7 +95,7 @@ impl Locked<'_> {
             peak_held_bytes: ledger.peak(),
             idle_bytes: self.idle_bytes(),
             address_bytes: self.arena.reserved_addresses(),
-            live_allocations: self.allocations.len(),
+            live_allocations: self.allocations.count(),
             evicted_bytes: self.regions.evicted_bytes,
             maps: self.arena.counts.maps,
             unmaps: self.arena.counts.unmaps,

@@ -4,18 +4,20 @@ use std::cell::Cell;
 
 use super::Runtime;
 use super::device::Locked;
-use crate::arena::{QueueId, StreamKey};
-use crate::driver::{CaptureStatus, Stream};
+use crate::arena::{Lane, StreamKey};
+use crate::driver::{CaptureStatus, Context, Stream};
 use crate::error::{ErrorKind, Result};
 
 const RECENT_STREAMS: usize = 8;
 
-/// A guess, which is checked under the device's lock.
+/// What a handle meant when this thread last used it. It holds for as long as no queue has closed.
 #[derive(Clone, Copy)]
 struct Recent {
-    key: StreamKey,
+    stream: Stream,
+    context: Context,
     device: usize,
-    queue: QueueId,
+    closings: u64,
+    lane: Lane,
 }
 
 thread_local!(static RECENT: [Cell<Option<Recent>>; RECENT_STREAMS] = const { [const { Cell::new(None) }; RECENT_STREAMS] });
@@ -28,8 +30,7 @@ fn recent_slot(stream: Stream) -> usize {
 /// A stream that the calling thread is using, with its device locked.
 pub(super) struct OnStream<'a> {
     pub state: Locked<'a>,
-    pub key: StreamKey,
-    pub queue: QueueId,
+    pub lane: Lane,
 }
 
 impl Runtime {
@@ -44,15 +45,15 @@ impl Runtime {
         Ok(StreamKey::new(context, stream))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn enter(&self, stream: Stream) -> Option<OnStream<'_>> {
-        if let Some(Recent { key, device, queue }) = RECENT.with(|recent| recent[recent_slot(stream)].get())
-            && key.stream == stream
-            && (!stream.is_default() || self.driver.current_context() == Some(key.context))
+        if let Some(recent) = RECENT.with(|recent| recent[recent_slot(stream)].get())
+            && recent.stream == stream
+            && (!stream.is_default() || self.driver.current_context() == Some(recent.context))
         {
-            let state = self.device_at(device)?.lock();
-            if state.arena.timeline.is_queue_of(queue, key) {
-                return Some(OnStream { state, key, queue });
+            let state = self.device_at(recent.device)?.lock();
+            if state.arena.timeline.closings() == recent.closings {
+                return Some(OnStream { state, lane: recent.lane });
             }
         }
         self.enter_afresh(stream)
@@ -69,9 +70,10 @@ impl Runtime {
         if is_new && !timeline.is_capturing() && self.driver.capture_status(stream) == CaptureStatus::Active {
             timeline.adopt_capture();
         }
-        let queue = timeline.queue(key);
-        RECENT.with(|recent| recent[recent_slot(stream)].set(Some(Recent { key, device: device.index, queue })));
-        Some(OnStream { state, key, queue })
+        let lane = timeline.lane(key);
+        let recent = Recent { stream, context: key.context, device: device.index, closings: timeline.closings(), lane };
+        RECENT.with(|all| all[recent_slot(stream)].set(Some(recent)));
+        Some(OnStream { state, lane })
     }
 
     /// Call before a stream is destroyed. Its handle may come back as another stream.
