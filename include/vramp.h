@@ -60,7 +60,7 @@ typedef enum vramp_error_t {
      */
     VRAMP_ERROR_NO_CONTEXT = 4,
     /**
-     * vramp is switched off, or this driver cannot be detoured or cannot map memory.
+     * This driver cannot be detoured or cannot map memory, or another copy of vramp is loaded.
      */
     VRAMP_ERROR_UNSUPPORTED = 5,
     VRAMP_ERROR_OUT_OF_MEMORY = 6,
@@ -288,10 +288,12 @@ typedef struct vramp_stats_t {
 } vramp_stats_t;
 
 /**
- * Saves a page before it is evicted, and returns zero if it did. It runs on the thread that needs the memory, with
- * no lock held, the page still mapped and its last use finished. It may allocate and copy, but not change a region.
+ * Saves a page before it is evicted, and sets `*saved` if it did. Otherwise the page stays.
+ *
+ * It runs on the thread that needs the memory, with no lock held, the page still mapped and its last use finished.
+ * It may allocate and copy, but not change a region.
  */
-typedef int (*vramp_page_out_t)(void *user_data, size_t offset, size_t size);
+typedef void (*vramp_page_out_t)(void *user_data, size_t offset, size_t size, bool *saved);
 
 typedef struct vramp_region_options_t {
     /**

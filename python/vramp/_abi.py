@@ -6,7 +6,7 @@ from ctypes import POINTER, Structure, c_bool, c_char_p, c_int, c_size_t, c_uint
 GRAPH_STRICT = 1
 REGION_PAGE_OUT_IN_HOOKS = 1
 
-PageOutFunction = ctypes.CFUNCTYPE(c_int, c_void_p, c_size_t, c_size_t)
+PageOutFunction = ctypes.CFUNCTYPE(None, c_void_p, c_size_t, c_size_t, POINTER(c_bool))
 
 
 class Settings(Structure):

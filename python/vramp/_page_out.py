@@ -1,5 +1,6 @@
 """Runs Python page-out callbacks for the library."""
 
+import ctypes
 import itertools
 import logging
 import weakref
@@ -7,8 +8,6 @@ from collections.abc import Callable
 
 from . import _abi
 from ._library import keep_callback_exception
-
-SAVED, FAILED = 0, 1
 
 _keys = itertools.count(1)
 _handlers: "weakref.WeakValueDictionary[int, Handler]" = weakref.WeakValueDictionary()
@@ -26,7 +25,7 @@ class Handler:
         _handlers[self.key] = self
 
 
-def _dispatch(key: int, offset: int, size: int) -> int:
+def _dispatch(key: int, offset: int, size: int, saved: "ctypes._Pointer[ctypes.c_bool]") -> None:
     handler = None
     try:
         handler = _handlers.get(key)
@@ -38,8 +37,8 @@ def _dispatch(key: int, offset: int, size: int) -> int:
         if handler is not None and handler.runs_in_hooks:
             # Inside the program's own allocation there is no vramp call to raise it from.
             logging.getLogger("vramp").exception("a page-out callback failed at offset %d", offset)
-        return FAILED
-    return SAVED
+    else:
+        saved[0] = True
 
 
 # One function for all regions, so that it outlives each of them.

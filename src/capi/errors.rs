@@ -20,7 +20,7 @@ pub enum vramp_error_t {
     VRAMP_ERROR_NO_DRIVER = 3,
     /// The program has no context on the device. vramp never makes one.
     VRAMP_ERROR_NO_CONTEXT = 4,
-    /// vramp is switched off, or this driver cannot be detoured or cannot map memory.
+    /// This driver cannot be detoured or cannot map memory, or another copy of vramp is loaded.
     VRAMP_ERROR_UNSUPPORTED = 5,
     VRAMP_ERROR_OUT_OF_MEMORY = 6,
     VRAMP_ERROR_OUT_OF_ADDRESSES = 7,

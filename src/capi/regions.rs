@@ -29,9 +29,13 @@ pub const VRAMP_MAX_STREAMS: usize = 1024;
 pub const VRAMP_PAGE_RESIDENT: u8 = 1;
 pub const VRAMP_PAGE_PINNED: u8 = 2;
 
-/// Saves a page before it is evicted, and returns zero if it did. It runs on the thread that needs the memory, with
-/// no lock held, the page still mapped and its last use finished. It may allocate and copy, but not change a region.
-pub type vramp_page_out_t = Option<unsafe extern "C" fn(user_data: *mut c_void, offset: usize, size: usize) -> c_int>;
+/// Saves a page before it is evicted, and sets `*saved` if it did. Otherwise the page stays.
+///
+/// It runs on the thread that needs the memory, with no lock held, the page still mapped and its last use finished.
+/// It may allocate and copy, but not change a region.
+// Not a return value, which ctypes leaves undefined when a signal interrupts its callback.
+pub type vramp_page_out_t =
+    Option<unsafe extern "C" fn(user_data: *mut c_void, offset: usize, size: usize, saved: *mut bool)>;
 
 #[repr(C)]
 pub struct vramp_region_options_t {
@@ -73,8 +77,12 @@ pub unsafe extern "C" fn vramp_region_create(
             converted.page_size = Some(options.page_size).filter(|size| *size > 0);
             converted.page_out_in_hooks = options.flags != 0;
             converted.page_out = options.page_out.map(|save| -> PageOutCallback {
-                // SAFETY: the caller promises a callback that any thread may run until the region is destroyed.
-                Arc::new(move |offset, size| unsafe { save(std::ptr::with_exposed_provenance_mut(user_data), offset, size) } == 0)
+                Arc::new(move |offset, size| {
+                    let mut saved = false;
+                    // SAFETY: the caller promises a callback that any thread may run until the region is destroyed.
+                    unsafe { save(std::ptr::with_exposed_provenance_mut(user_data), offset, size, &mut saved) };
+                    saved
+                })
             });
         }
         out.write(to_handle(runtime.create_region(Ordinal(device), &converted)?.0));

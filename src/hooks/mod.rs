@@ -15,7 +15,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use crate::driver::{Code, Driver};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::os;
 use crate::runtime::Runtime;
 use crate::runtime::settings::{LOG_VARIABLE, Mode, Settings};
@@ -70,13 +70,11 @@ fn patch_driver() -> Result<&'static Result<()>> {
         return Ok(patched);
     }
     let settings = Settings::from_environment();
-    if settings.mode == Mode::Off {
-        return Err(ErrorKind::Unsupported.because("vramp is switched off (VRAMP_MODE=off)"));
-    }
     let driver: &'static Driver = Box::leak(Box::new(Driver::open()?));
     start_logging();
+    let hooks = if settings.mode == Mode::Off { Vec::new() } else { all_hooks(driver) };
     RUNTIME.get_or_init(|| Runtime::new(driver, settings));
-    let patched = patch::install(all_hooks(driver)).inspect_err(|error| tracing::error!("{error}"));
+    let patched = patch::install(hooks).inspect_err(|error| tracing::error!("{error}"));
     ATTACHED_PROCESS.store(std::process::id(), Ordering::Relaxed);
     os::at_exit(on_exit);
     Ok(PATCHED.get_or_init(|| patched))

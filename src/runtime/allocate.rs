@@ -199,8 +199,7 @@ impl Locked<'_> {
         tracing::warn!("{}", self.explain(failure, format_args!("allocate {}", Bytes(size))));
         match failure {
             Failure::Driver(error) => error.code,
-            Failure::Callback { .. } => Code::UNKNOWN,
-            Failure::NoRoom | Failure::Busy | Failure::Addresses(_) | Failure::NotReady(_) => Code::OUT_OF_MEMORY,
+            _ => Code::OUT_OF_MEMORY,
         }
     }
 }

@@ -22,7 +22,7 @@ pub enum Mode {
     Arena,
     /// The driver serves allocations outside a malloc graph. They are counted, capped and evicted for.
     Count,
-    /// Nothing is hooked.
+    /// Nothing is hooked. Calls to vramp still succeed, so that a program that makes them keeps working.
     Off,
 }
 

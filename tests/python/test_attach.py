@@ -180,6 +180,14 @@ def test_modes(mode, mapped, total, over_the_cap):
     assert printed == f"{mapped} {total} {over_the_cap}\n"
 
 
-def test_init_says_when_vramp_is_switched_off():
-    result = run(*simulated("--mode", "off"), *python("import vramp; vramp.init()"))
-    assert "switched off (VRAMP_MODE=off) (UNSUPPORTED)" in result.stderr
+def test_a_program_that_calls_vramp_still_runs_when_it_is_switched_off():
+    source = """
+        import simulated, vramp
+        vramp.init(max_vram="2M")
+        cuda = simulated.start()
+        graph = vramp.MallocGraph(0)
+        with graph.step():
+            cuda.cuMemFreeAsync(cuda.cuMemAllocAsync(64 << 20, 0), 0)
+        print(graph.stats().peak_used_bytes, vramp.Region(1 << 20).fault(0, 4) is not None)
+    """
+    assert output(*simulated("--mode", "off"), *python(source)) == "0 True\n"

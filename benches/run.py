@@ -1,0 +1,82 @@
+"""Runs each benchmark for vramp and its peers, each in a fresh process, and prints them side by side."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+ASYNC_BACKEND = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
+BENCHMARKS = ("calls", "weights", "pytorch", "traces")
+
+
+@dataclass
+class Job:
+    column: str
+    arguments: list[str]
+    variables: dict[str, str] = field(default_factory=dict)
+    row_prefix: str = ""
+
+
+def jobs(benchmark: str, traces: list[Path]) -> Iterator[Job]:
+    peers = ["comfy-aimdo"] if importlib.util.find_spec("comfy_aimdo") else []
+    if benchmark in ("calls", "weights"):
+        for name in ["driver"] * (benchmark == "calls") + [*peers, "vramp"]:
+            yield Job(name, [f"{benchmark}.py", name], ASYNC_BACKEND)
+    elif benchmark == "pytorch":
+        for backend in ("native", "cudaMallocAsync"):
+            for column, preload in (("driver", ""), ("vramp", os.environ["VRAMP_LIBRARY"])):
+                variables = {"PYTORCH_CUDA_ALLOC_CONF": f"backend:{backend}", "LD_PRELOAD": preload}
+                yield Job(column, ["torch_step.py"], variables, f"{backend}, ")
+    else:
+        for way in ("driver", "heap", "capped heap", "graph"):
+            yield from (Job(way, ["traces.py", way, str(path.resolve())]) for path in traces)
+
+
+def run(job: Job) -> dict[str, float]:
+    command, variables = [sys.executable, *job.arguments], os.environ | job.variables
+    result = subprocess.run(command, cwd=Path(__file__).parent, env=variables, stdout=subprocess.PIPE, text=True)
+    if result.returncode:
+        print(f"{' '.join(job.arguments)} failed with status {result.returncode}", file=sys.stderr)
+        return {}
+    return {job.row_prefix + row: figure for row, figure in json.loads(result.stdout.splitlines()[-1]).items()}
+
+
+def print_table(title: str, columns: dict[str, dict[str, float]]) -> None:
+    def cell(figure: float | None) -> str:
+        return "" if figure is None else f"{figure:,.{2 if figure < 100 else 0}f}"
+
+    print(f"\n| {title} | {' | '.join(columns)} |\n|{' --- |' * (len(columns) + 1)}")
+    for row in dict.fromkeys(row for figures in columns.values() for row in figures):
+        print(f"| {row} | {' | '.join(cell(figures.get(row)) for figures in columns.values())} |", flush=True)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument("benchmarks", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; all by default")
+    parser.add_argument("--traces", nargs="+", type=Path, default=[], metavar="CSV", help="input for `traces`")
+    options = parser.parse_args()
+    if unknown := set(options.benchmarks) - set(BENCHMARKS):
+        parser.error(f"there is no benchmark {unknown.pop()!r}")
+    if "traces" in options.benchmarks and not options.traces:
+        parser.error("`traces` needs --traces")
+    failed = False
+    for benchmark in options.benchmarks or BENCHMARKS:
+        columns: dict[str, dict[str, float]] = {}
+        for job in jobs(benchmark, options.traces):
+            figures = run(job)
+            failed |= not figures
+            columns.setdefault(job.column, {}).update(figures)
+        if columns:
+            print_table(benchmark, columns)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,24 @@
+import sys
+
+import pytest
+from on_gpu import PROGRAMS, both_ways
+from support import COMMAND, LIBRARY, ROOT, compile_c, output, tool
+
+
+@pytest.mark.parametrize("default_stream", ["legacy", "per-thread"])
+def test_a_statically_linked_runtime_is_served(tmp_path, default_stream):
+    options = ["-cudart=static", "-arch=native", f"-default-stream={default_stream}"]
+    output(tool("nvcc"), *options, PROGRAMS / "static_runtime.cu", "-o", tmp_path / "program")
+    runs = both_ways([tmp_path / "program"])
+    assert runs.served == runs.bare
+    assert (runs.stats["plain_allocations"], runs.stats["ordered_allocations"], runs.stats["frees"]) == (41, 40, 80)
+
+
+def test_the_demo_uses_the_gpu():
+    printed = output(COMMAND, "demo")
+    assert "NVIDIA" in printed and "simulat" not in printed
+
+
+def test_the_examples_verify_their_bytes(tmp_path):
+    assert output(compile_c(ROOT / "examples" / "page_weights.c", tmp_path / "example"))
+    assert output(sys.executable, ROOT / "examples" / "page_weights.py", VRAMP_LIBRARY=LIBRARY)
