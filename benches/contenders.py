@@ -29,7 +29,7 @@ class Vramp(Driver):
         self.vramp = vramp
         vramp.init()
 
-    def limit(self, size: int, total: int) -> None:
+    def limit(self, size: int, free: int) -> None:
         self.vramp.init(max_vram=size)
 
     def graph(self, stream: Any) -> Pass:
@@ -56,8 +56,8 @@ class Aimdo(Driver):
         if not self.control.init_device(0):
             raise RuntimeError("comfy-aimdo did not start")
 
-    def limit(self, size: int, total: int) -> None:
-        self.control.set_simple_vram_headroom(total - size)
+    def limit(self, size: int, free: int) -> None:
+        self.control.set_simple_vram_headroom(free - size)
 
     def graph(self, stream: Any) -> Pass:
         from comfy_aimdo import malloc_graph

@@ -4,11 +4,14 @@ use super::segments::SegmentId;
 use super::zone::Zone;
 use super::{ALIGNMENT, LARGEST_SMALL_BLOCK};
 use crate::arena::{Arena, Claim, Mark, Need, QueueId};
+use crate::size::MIB;
 
 /// Small blocks are kept apart so that a lasting one never splits the room for a large one.
 const SMALL: usize = 0;
 const MEDIUM: usize = 1;
 const LARGE: usize = 2;
+/// Taking the pages out of a gap strands its two ends, which for smaller gaps costs more memory than it saves.
+const SMALLEST_GAP_TO_MOVE: usize = 256 * MIB;
 
 #[derive(Clone, Copy, Debug)]
 pub struct OrderedBlock {
@@ -19,12 +22,14 @@ pub struct OrderedBlock {
 pub struct OrderedHeap {
     zones: [Zone; 3],
     smallest_large_block: usize,
+    /// Free pages that were moved to spare growth.
+    moved: usize,
 }
 
 impl OrderedHeap {
     pub fn new(arena: &Arena) -> Self {
         let zones = [arena.small_page(), arena.small_page(), arena.large_page()].map(Zone::new);
-        Self { zones, smallest_large_block: arena.large_page() }
+        Self { zones, smallest_large_block: arena.large_page(), moved: 0 }
     }
 
     /// The zones to look in for a block of this size. The first is the one to grow.
@@ -65,6 +70,10 @@ impl OrderedHeap {
             return Ok(found);
         }
         let zone = zones[if frugal { zones.len() - 1 } else { 0 }];
+        // Moving stops once it has cost as much as the growth itself, so a program that repeats comes to rest.
+        if zone == LARGE && self.moved < self.reserved() {
+            self.moved += self.zones[zone].gather(arena, size, SMALLEST_GAP_TO_MOVE, claim.queue);
+        }
         let (segment, address) = self.zones[zone].grow(arena, size.next_multiple_of(ALIGNMENT), claim)?;
         Ok((OrderedBlock { zone, segment }, address))
     }
@@ -97,6 +106,7 @@ impl OrderedHeap {
                 shed += self.zones[zone].shed(arena, bytes - shed, queue);
             }
         }
+        self.moved = self.moved.saturating_sub(shed);
         shed
     }
 }

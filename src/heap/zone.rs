@@ -1,5 +1,6 @@
 //! Blocks packed side by side on pages of one size.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -79,11 +80,26 @@ impl Zone {
         }
     }
 
+    /// Moves free pages that `queue` need not wait for to the arena's pool, where `grow` finds them, until they make
+    /// up a block of `size`. It leaves gaps below `smallest_gap` alone, and says how many bytes it moved.
+    pub fn gather(&mut self, arena: &mut Arena, size: usize, smallest_gap: usize, queue: Option<QueueId>) -> usize {
+        let last = self.usable_last_gap(queue);
+        let bytes = size.saturating_sub(last.as_ref().map_or(0, |gap| gap.range.len()));
+        let open =
+            std::iter::once(None).chain(queue.map(Some)).flat_map(|holder| self.segments.gaps(holder, smallest_gap));
+        let mut gaps: Vec<_> = open.filter(|gap| last.as_ref().is_none_or(|last| last.id != gap.id)).collect();
+        gaps.sort_by_key(|gap| Reverse(gap.range.len()));
+        self.cut_pages(arena, gaps, bytes)
+    }
+
+    fn usable_last_gap(&self, queue: Option<QueueId>) -> Option<Gap> {
+        let usable = |gap: &Gap| gap.freed.is_none_or(|mark| Some(mark.queue) == queue);
+        self.segments.last_gap(self.frontier.as_ref()?.end).filter(usable)
+    }
+
     /// Maps pages at the frontier and takes `size` bytes there.
     pub fn grow(&mut self, arena: &mut Arena, size: usize, claim: Claim) -> Result<(SegmentId, usize), Need> {
-        let usable = |gap: &Gap| gap.freed.is_none_or(|mark| Some(mark.queue) == claim.queue);
-        let last_gap = self.frontier.as_ref().and_then(|frontier| self.segments.last_gap(frontier.end));
-        let head_start = last_gap.filter(usable).map_or(0, |gap| gap.range.len());
+        let head_start = self.usable_last_gap(claim.queue).map_or(0, |gap| gap.range.len());
         let mut growth = size.saturating_sub(head_start).next_multiple_of(self.page_size);
 
         let mut frontier = match self.frontier.take() {
@@ -144,8 +160,12 @@ impl Zone {
 
     /// Moves at least `bytes` of wholly free pages to the arena's pool if it can, and says how many it moved.
     pub fn shed(&mut self, arena: &mut Arena, bytes: usize, queue: Option<QueueId>) -> usize {
+        self.cut_pages(arena, self.large_gaps(queue).collect(), bytes)
+    }
+
+    fn cut_pages(&mut self, arena: &mut Arena, gaps: Vec<Gap>, bytes: usize) -> usize {
         let mut shed = 0;
-        for gap in self.large_gaps(queue).collect::<Vec<_>>() {
+        for gap in gaps {
             if shed >= bytes {
                 break;
             }

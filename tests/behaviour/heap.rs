@@ -163,3 +163,19 @@ fn scattered_free_pages_serve_one_large_block() {
         gpu.assert_nothing_is_left();
     });
 }
+
+#[test]
+fn large_gaps_are_moved_to_spare_growth_until_the_heap_comes_to_rest() {
+    Machine::capped(16 * GIB).run(|gpu| {
+        let round = || {
+            let [gap, bystander] = [GIB, 64 * MIB].map(|size| gpu.alloc(size));
+            gpu.free(gap);
+            gpu.free(gpu.alloc(2 * GIB));
+            gpu.free(bystander);
+            gpu.books()
+        };
+        assert_eq!(round().peak_held_bytes, 2 * GIB + 64 * MIB);
+        let maps: Vec<_> = (0..12).map(|_| round().maps).collect();
+        assert_eq!(maps[9], maps[11]);
+    });
+}
