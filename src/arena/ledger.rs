@@ -108,6 +108,11 @@ impl Ledger {
         self.foreign = self.foreign.clamp(used.saturating_sub(high), used.saturating_sub(low));
     }
 
+    /// The next reading could be taken for a stale one, so a release that vramp caused is booked at once.
+    pub fn note_foreign_release(&mut self, bytes: usize) {
+        self.foreign = self.foreign.saturating_sub(bytes);
+    }
+
     pub fn room(&self) -> Room {
         let under_cap = self.budget().cast_signed() - self.held.cast_signed();
         let on_device = self.total.cast_signed() - (self.foreign + self.held).cast_signed();

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use super::{Arena, Claim, Marks, Need, PageId};
+use super::{Arena, Claim, Marks, Need, PageId, Usage};
 use crate::driver::{Code, DriverError, DriverResult};
 
 /// The pauses before each new try at a call that answered "not ready".
@@ -19,41 +19,47 @@ pub(super) struct Retired {
 
 impl Arena {
     /// Puts a page of its own under each range. The ranges ascend, and the caller owns their addresses.
-    pub fn back(&mut self, ranges: &[Range<usize>], claim: Claim) -> Result<Vec<PageId>, Need> {
+    pub fn back(&mut self, ranges: &[Range<usize>], usage: Usage, claim: Claim) -> Result<Vec<PageId>, Need> {
         self.sweep();
         let in_the_way: Vec<&Retired> = ranges.iter().flat_map(|range| self.retired_within(range)).collect();
         if !in_the_way.is_empty() {
             return Err(Need::Completion(in_the_way.iter().flat_map(|retired| retired.last_use.iter()).collect()));
         }
         let sizes: Vec<usize> = ranges.iter().map(ExactSizeIterator::len).collect();
-        let pages = self.take_pages(&sizes, claim)?;
-        self.map(ranges, &pages).inspect_err(|_| pages.iter().for_each(|page| self.pool_page(*page)))?;
+        let pages = self.take_pages(&sizes, usage, claim)?;
+        self.map(ranges, &pages, usage).inspect_err(|_| pages.iter().for_each(|page| self.pool_page(*page)))?;
         Ok(pages)
     }
 
     /// Backs `range` with pages of `page_size`, the last of which may be shorter.
-    pub fn back_evenly(&mut self, range: Range<usize>, page_size: usize, claim: Claim) -> Result<Vec<PageId>, Need> {
+    pub fn back_evenly(
+        &mut self,
+        range: Range<usize>,
+        page_size: usize,
+        usage: Usage,
+        claim: Claim,
+    ) -> Result<Vec<PageId>, Need> {
         let ranges: Vec<_> = range.clone().step_by(page_size).map(|at| at..range.end.min(at + page_size)).collect();
-        self.back(&ranges, claim)
+        self.back(&ranges, usage, claim)
     }
 
-    /// Maps pages that the caller owns a second time, side by side at new addresses.
-    pub fn alias(&mut self, pages: &[PageId]) -> Result<Range<usize>, Need> {
-        let size = pages.iter().map(|page| self.pages[page.0].size).sum();
+    /// Maps pages that the caller owns side by side at new addresses.
+    pub fn alias(&mut self, pages: &[PageId], usage: Usage) -> Result<Range<usize>, Need> {
+        let size = pages.iter().map(|page| self.pages[page.0].kind.size).sum();
         let whole = self.take_addresses(size, size)?;
         let mut end = whole.start;
         let mut next_range = |size| {
             end += size;
             end - size..end
         };
-        let ranges: Vec<_> = pages.iter().map(|page| next_range(self.pages[page.0].size)).collect();
-        self.map(&ranges, pages).inspect_err(|_| self.put_addresses(whole.clone()))?;
+        let ranges: Vec<_> = pages.iter().map(|page| next_range(self.pages[page.0].kind.size)).collect();
+        self.map(&ranges, pages, usage).inspect_err(|_| self.put_addresses(whole.clone()))?;
         Ok(whole)
     }
 
-    fn map(&mut self, ranges: &[Range<usize>], pages: &[PageId]) -> Result<(), Need> {
+    fn map(&mut self, ranges: &[Range<usize>], pages: &[PageId], usage: Usage) -> Result<(), Need> {
         let mut mapped = 0;
-        let Err(error) = self.map_counting(ranges, pages, &mut mapped) else { return Ok(()) };
+        let Err(error) = self.map_counting(ranges, pages, usage, &mut mapped) else { return Ok(()) };
         for (range, page) in ranges.iter().zip(pages).take(mapped) {
             self.retire(range.start, vec![*page], &Marks::default());
         }
@@ -61,8 +67,14 @@ impl Arena {
         Err(if may_pass { Need::Readiness(error) } else { Need::Driver(error) })
     }
 
-    fn map_counting(&mut self, ranges: &[Range<usize>], pages: &[PageId], mapped: &mut usize) -> DriverResult {
-        let (driver, device) = (self.driver, self.device);
+    fn map_counting(
+        &mut self,
+        ranges: &[Range<usize>],
+        pages: &[PageId],
+        usage: Usage,
+        mapped: &mut usize,
+    ) -> DriverResult {
+        let (driver, grants) = (self.driver, self.grants(usage));
         for (range, id) in ranges.iter().zip(pages) {
             let handle = self.pages[id.0].handle;
             self.persist(|| driver.map(range.start, range.len(), handle))?;
@@ -72,8 +84,9 @@ impl Arena {
         }
         for run in ranges.chunk_by(|left, right| left.end == right.start) {
             let (start, end) = (run[0].start, run[run.len() - 1].end);
-            self.persist(|| driver.grant_access(start, end - start, device))?;
+            self.persist(|| driver.set_access(start, end - start, &grants))?;
         }
+        self.access.note_mapped(ranges, usage);
         Ok(())
     }
 
@@ -96,7 +109,7 @@ impl Arena {
             let page = &mut self.pages[id.0];
             page.last_use = page.last_use.iter().filter(|mark| !self.timeline.is_done(*mark)).collect();
             page.last_use.merge(&pending);
-            size += page.size;
+            size += page.kind.size;
         }
         let retired = Retired { size, pages, last_use: pending };
         if !(retired.last_use.is_empty() && self.unmap(start, &retired)) {
@@ -115,6 +128,7 @@ impl Arena {
             self.counts.failed_releases += 1;
             return false;
         }
+        self.access.note_unmapped(start..start + retired.size);
         retired.pages.iter().for_each(|page| self.pages[page.0].mappings -= 1);
         self.counts.unmaps += retired.pages.len() as u64;
         true

@@ -3,10 +3,13 @@
 //! The arena never waits for the device and never evicts. When it cannot go on it returns a [`Need`], with
 //! everything rolled back, and the runtime meets the need and asks again.
 
+mod access;
 mod addresses;
+mod driver_pools;
 mod ledger;
 mod mapping;
 mod pages;
+mod sharing;
 mod timeline;
 mod trial;
 
@@ -16,14 +19,16 @@ use std::time::Instant;
 
 use slab::Slab;
 
+pub use access::Usage;
 pub use ledger::{Ledger, Limits, Room};
 pub use timeline::{CaptureId, Lane, Mark, Marks, Progress, QueueId, StreamKey, Timeline};
 
-use crate::driver::{Context, Driver, DriverError, MemoryInfo, Ordinal};
+use crate::driver::{Context, Driver, DriverError, MemoryInfo, Ordinal, PageFeatures, Pool};
 use crate::size::MIB;
+use access::Access;
 use addresses::AddressSpace;
 use mapping::Retired;
-use pages::Page;
+use pages::{Page, PageKind};
 
 /// The size for pages that hold large things: a mapping costs the same as for the smallest page.
 const LARGE_PAGE: usize = 32 * MIB;
@@ -84,10 +89,15 @@ pub struct Arena {
     /// Ranges given back while something was still mapped in them.
     lingering: Vec<Range<usize>>,
     pages: Slab<Page>,
-    /// Pages that nobody owns, by size.
-    pool: BTreeMap<usize, Vec<PageId>>,
+    /// What the trial found to work for the pages of plain memory.
+    plain_features: PageFeatures,
+    /// Pages that nobody owns.
+    pool: BTreeMap<PageKind, Vec<PageId>>,
     /// Mappings that await their last use, by address.
     retired: BTreeMap<usize, Retired>,
+    access: Access,
+    driver_pools: Vec<Pool>,
+    driver_frees: Marks,
     short: bool,
 }
 
@@ -107,6 +117,10 @@ impl Arena {
             pages: Slab::new(),
             pool: BTreeMap::new(),
             retired: BTreeMap::new(),
+            access: Access::default(),
+            driver_pools: Vec::new(),
+            driver_frees: Marks::default(),
+            plain_features: PageFeatures::default(),
             short: false,
         }
     }
@@ -126,6 +140,16 @@ impl Arena {
         }
     }
 
+    /// Call once the context has been destroyed. Says whether it was one of this device's.
+    pub fn forget_context(&mut self, context: Context) -> bool {
+        self.timeline.forget_context(context);
+        self.contexts.extract_if(.., |known| *known == context).count() > 0
+    }
+
+    pub fn has_context(&self) -> bool {
+        !self.contexts.is_empty()
+    }
+
     /// Marks everything queued on the device, for memory whose streams are unknown.
     pub fn mark_device(&mut self) -> Marks {
         self.contexts.iter().map(|context| self.timeline.mark_context(*context)).collect()
@@ -140,7 +164,8 @@ impl Arena {
     /// The room left, after a fresh look at the driver's figure.
     pub fn room(&mut self) -> Room {
         let driver = self.driver;
-        if let Some(Ok(info)) = self.contexts.first().map(|context| driver.within(*context, || driver.memory_info())) {
+        let context = self.contexts.iter().find(|context| !self.timeline.is_closing(**context));
+        if let Some(Ok(info)) = context.map(|context| driver.within(*context, || driver.memory_info())) {
             self.ledger.observe(info.free, Instant::now());
         }
         let room = self.ledger.room();

@@ -2,31 +2,55 @@
 
 use std::time::Instant;
 
-use super::{Arena, Claim, Marks, Need, PageId, Shortfall};
-use crate::driver::{Code, MemoryHandle};
+use super::{Arena, Claim, Marks, Need, PageId, Shortfall, Usage};
+use crate::driver::{Code, MemoryHandle, PageFeatures, Pool};
+
+/// Pages of one kind can stand in for each other.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct PageKind {
+    pub size: usize,
+    pub features: PageFeatures,
+}
 
 pub(super) struct Page {
     pub handle: MemoryHandle,
-    pub size: usize,
+    pub kind: PageKind,
+    /// What the ledger holds for it.
+    pub charge: usize,
+    /// Another process may have it mapped, so it can only go back to the driver.
+    pub shared: bool,
     /// Counts retired mappings too. The driver keeps the memory for as long as there are any.
     pub mappings: u32,
     /// The work of earlier owners.
     pub last_use: Marks,
 }
 
+impl Page {
+    pub fn new(handle: MemoryHandle, kind: PageKind) -> Self {
+        Self { handle, kind, charge: kind.size, shared: false, mappings: 0, last_use: Marks::default() }
+    }
+}
+
 impl Arena {
+    pub fn has_pooled_pages(&self) -> bool {
+        self.pool.values().any(|pages| !pages.is_empty())
+    }
+
     pub fn pooled_bytes(&self) -> usize {
-        self.pool.iter().map(|(size, pages)| size * pages.len()).sum()
+        self.pool.values().flatten().map(|page| self.pages[page.0].charge).sum()
     }
 
     /// Takes a page of each size, from the pool where it can and from the driver otherwise.
-    pub(super) fn take_pages(&mut self, sizes: &[usize], claim: Claim) -> Result<Vec<PageId>, Need> {
+    pub(super) fn take_pages(&mut self, sizes: &[usize], usage: Usage, claim: Claim) -> Result<Vec<PageId>, Need> {
+        // The driver's pool has neither feature, and a page for RDMA takes a quarter longer to map.
+        let features = if usage == Usage::Plain { self.plain_features } else { PageFeatures::default() };
+        let kinds: Vec<_> = sizes.iter().map(|&size| PageKind { size, features }).collect();
         let Self { pool, pages, timeline, .. } = self;
-        let usable = |id: &PageId| timeline.all_precede(&pages[id.0].last_use, claim.queue);
+        let usable = |id: &PageId| !pages[id.0].shared && timeline.all_precede(&pages[id.0].last_use, claim.queue);
         pool.values_mut().for_each(|pooled| pooled.sort_by_cached_key(usable));
-        let mut taken: Vec<_> = sizes.iter().map(|size| pool.get_mut(size)?.pop_if(|id| usable(id))).collect();
+        let mut taken: Vec<_> = kinds.iter().map(|kind| pool.get_mut(kind)?.pop_if(|id| usable(id))).collect();
 
-        match self.create_missing(sizes, &mut taken, claim) {
+        match self.create_missing(&kinds, &mut taken, claim) {
             Ok(()) => Ok(taken.into_iter().flatten().collect()),
             Err(need) => {
                 taken.into_iter().flatten().for_each(|page| self.pool_page(page));
@@ -35,21 +59,21 @@ impl Arena {
         }
     }
 
-    fn create_missing(&mut self, sizes: &[usize], taken: &mut [Option<PageId>], claim: Claim) -> Result<(), Need> {
-        let mut missing = sizes.iter().zip(&*taken).filter(|(_, page)| page.is_none()).map(|(size, _)| size).sum();
+    fn create_missing(&mut self, kinds: &[PageKind], taken: &mut [Option<PageId>], claim: Claim) -> Result<(), Need> {
+        let mut missing = kinds.iter().zip(&*taken).filter(|(_, page)| page.is_none()).map(|(kind, _)| kind.size).sum();
         if missing == 0 {
             return Ok(());
         }
         self.make_room(missing, claim)?;
-        for (&size, slot) in sizes.iter().zip(taken).filter(|(_, page)| page.is_none()) {
-            let handle = match self.driver.create_page(self.device, size) {
+        for (&kind, slot) in kinds.iter().zip(taken).filter(|(_, page)| page.is_none()) {
+            let handle = match self.driver.create_page(self.device, kind.size, kind.features) {
                 Ok(handle) => handle,
                 Err(error) if error.code == Code::OUT_OF_MEMORY => return Err(self.lack(missing, missing, claim)),
                 Err(error) => return Err(Need::Driver(error)),
             };
-            self.ledger.charge(size, Instant::now());
-            *slot = Some(PageId(self.pages.insert(Page { handle, size, mappings: 0, last_use: Marks::default() })));
-            missing -= size;
+            self.ledger.charge(kind.size, Instant::now());
+            *slot = Some(PageId(self.pages.insert(Page::new(handle, kind))));
+            missing -= kind.size;
         }
         self.room();
         Ok(())
@@ -58,14 +82,17 @@ impl Arena {
     /// Checks that `bytes` more fit, after releasing the pooled pages: a handle cannot be split or joined.
     pub fn make_room(&mut self, bytes: usize, claim: Claim) -> Result<(), Need> {
         self.release_pool();
-        let room = self.room();
+        self.room();
+        self.trim_driver_pools(bytes, None, claim)?;
+        let room = self.ledger.room();
         let beyond = |room: isize| bytes.saturating_add_signed(-room);
         let (required, wanted) = (beyond(room.hard), beyond(if claim.keep_headroom { room.soft } else { room.hard }));
         if wanted == 0 { Ok(()) } else { Err(self.lack(required, wanted, claim)) }
     }
 
     /// Like `make_room`, for memory that the driver will provide. It may have some cached, so only the cap refuses.
-    pub fn admit(&mut self, bytes: usize, claim: Claim) -> Result<(), Need> {
+    pub fn admit(&mut self, bytes: usize, from: Option<Pool>, claim: Claim) -> Result<(), Need> {
+        self.trim_driver_pools(bytes, from, claim)?;
         if bytes.saturating_add_signed(-self.ledger.room().soft) == 0 {
             return Ok(());
         }
@@ -80,7 +107,7 @@ impl Arena {
         self.short = true;
         let (mut coming, mut marks) = (0, Marks::default());
         for page in self.pool.values().flatten().filter(|_| claim.can_wait).map(|id| &self.pages[id.0]) {
-            coming += page.size;
+            coming += page.charge;
             marks.merge(&page.last_use);
             if coming >= wanted {
                 return Need::Completion(marks);
@@ -91,7 +118,7 @@ impl Arena {
 
     /// Gives up a page whose mappings have all been retired.
     pub fn pool_page(&mut self, page: PageId) {
-        self.pool.entry(self.pages[page.0].size).or_default().push(page);
+        self.pool.entry(self.pages[page.0].kind).or_default().push(page);
     }
 
     /// Returns to the driver every pooled page whose work has ended.
@@ -99,7 +126,7 @@ impl Arena {
         self.sweep();
         let Self { pool, pages, driver, ledger, counts, .. } = self;
         let mut released = 0;
-        pool.retain(|size, pooled| {
+        pool.retain(|_, pooled| {
             pooled.retain(|id| {
                 let page = &pages[id.0];
                 if page.mappings > 0 {
@@ -109,8 +136,7 @@ impl Arena {
                 if failed {
                     counts.failed_releases += 1;
                 } else {
-                    pages.remove(id.0);
-                    released += size;
+                    released += pages.remove(id.0).charge;
                 }
                 failed
             });

@@ -27,7 +27,8 @@ pub struct StreamKey {
     thread: Option<ThreadToken>,
 }
 
-const ADOPTED_CAPTURE: StreamKey = StreamKey { context: Context(0), stream: Stream::NULL, thread: None };
+/// The key of a queue whose context is gone, and of a capture whose stream is unknown.
+const NO_STREAM: StreamKey = StreamKey { context: Context(0), stream: Stream::NULL, thread: None };
 
 impl StreamKey {
     #[inline(always)]
@@ -136,6 +137,10 @@ impl Queue {
         self.epoch - u64::from(!self.owed)
     }
 
+    fn finish(&mut self) {
+        (self.done, self.epoch, self.owed) = (self.epoch, self.epoch + 1, false);
+    }
+
     fn is_idle(&self) -> bool {
         !self.owed && self.checkpoints.is_empty()
     }
@@ -147,6 +152,8 @@ pub struct Timeline {
     by_key: FxHashMap<StreamKey, QueueId>,
     openings: usize,
     closings: u64,
+    /// Contexts that some thread may be destroying, whose streams and events must be left alone meanwhile.
+    closing: Vec<Context>,
     captures: Vec<StreamKey>,
     latest_capture: CaptureId,
 }
@@ -160,6 +167,7 @@ impl Timeline {
             by_key,
             openings: 0,
             closings: 0,
+            closing: Vec::new(),
             captures: Vec::new(),
             latest_capture: CaptureId(NonZeroU32::MIN),
         }
@@ -207,7 +215,8 @@ impl Timeline {
                 self.progress_of(Mark { queue: QueueId::at(index), epoch: self.queues[index].latest_marked() });
             }
         }
-        let vacant = self.queues.iter().position(|queue| !queue.open && queue.is_idle());
+        let vacant =
+            self.queues.iter().position(|queue| !queue.open && queue.is_idle() && !self.is_closing(queue.key.context));
         let id = QueueId::at(vacant.unwrap_or(self.queues.len()));
         match self.queues.get_mut(id.index()) {
             Some(queue) => {
@@ -241,6 +250,31 @@ impl Timeline {
         self.captures.retain(|capture| capture.stream != stream);
     }
 
+    pub fn is_closing(&self, context: Context) -> bool {
+        self.closing.contains(&context)
+    }
+
+    /// Call before a call that may destroy the context, and `end_closing` after it.
+    pub fn begin_closing(&mut self, context: Context) {
+        self.closing.push(context);
+    }
+
+    pub fn end_closing(&mut self, context: Context) {
+        self.closing.retain(|closing| *closing != context);
+    }
+
+    /// The context's work has ended, and its streams and events have gone with it.
+    pub(super) fn forget_context(&mut self, context: Context) {
+        for queue in self.queues.iter_mut().filter(|queue| queue.key.context == context) {
+            (queue.key, queue.open, queue.checkpoints, queue.spare_events) =
+                (NO_STREAM, false, VecDeque::new(), Vec::new());
+            queue.finish();
+        }
+        self.by_key.retain(|key, _| key.context != context);
+        self.captures.retain(|capture| capture.context != context);
+        self.closings += 1;
+    }
+
     /// Marks the work queued so far on a stream that the caller is using and that is not capturing.
     ///
     /// A `prompt` mark gets its event now, so that waiting for it never includes later work.
@@ -266,7 +300,7 @@ impl Timeline {
     pub fn mark_context(&mut self, context: Context) -> Mark {
         let id = self.queue(StreamKey::new(context, Stream::NULL));
         let mark = self.mark_unsealed(id);
-        if !self.is_capturing() && self.driver.can_record_context() {
+        if !self.is_capturing() && !self.is_closing(context) && self.driver.can_record_context() {
             let _ = self.seal(id, None, false);
         }
         mark
@@ -291,6 +325,9 @@ impl Timeline {
     pub fn progress_of(&mut self, mark: Mark) -> Progress {
         if self.is_done(mark) {
             return Progress::Done;
+        }
+        if self.is_closing(self.key(mark.queue).context) {
+            return Progress::Running;
         }
         if mark.epoch == self.queues[mark.queue.index()].epoch {
             let _ = self.seal_late(mark.queue);
@@ -320,9 +357,12 @@ impl Timeline {
 
     /// Records the event owed by a queue that the caller may not be using.
     fn seal_from_outside(&mut self, id: QueueId, late: bool) -> DriverResult {
+        if *self.key(id) == NO_STREAM {
+            self.queues[id.index()].finish();
+        }
         let queue = &self.queues[id.index()];
         // Any stream can join an open capture at any moment, and would swallow the event.
-        if !queue.owed || self.is_capturing() {
+        if !queue.owed || self.is_capturing() || self.is_closing(queue.key.context) {
             return Ok(());
         }
         let reachable = queue.open && queue.key.thread.is_none() && queue.key.stream != Stream::NULL;
@@ -339,7 +379,7 @@ impl Timeline {
         let context = queue.key.context;
         driver.within(context, || {
             if stream.is_none() && !driver.can_record_context() {
-                driver.synchronize()?;
+                driver.relaxed(|| driver.synchronize())?;
                 queue.spare_events.extend(queue.checkpoints.drain(..).map(|checkpoint| checkpoint.event));
                 queue.done = queue.epoch;
             } else {
@@ -373,7 +413,7 @@ impl Timeline {
 
     fn poll(&mut self, id: QueueId) -> DriverResult {
         let (driver, queue) = (self.driver, &mut self.queues[id.index()]);
-        if queue.checkpoints.is_empty() {
+        if queue.checkpoints.is_empty() || self.closing.contains(&queue.key.context) {
             return Ok(());
         }
         // Events complete in order and a query is dear, so try the newest and then bisect.
@@ -434,10 +474,10 @@ impl Timeline {
 
     /// Notes a capture that began before vramp was loaded. Its first stream is unknown, so any ending ends it.
     pub fn adopt_capture(&mut self) {
-        self.captures.push(ADOPTED_CAPTURE);
+        self.captures.push(NO_STREAM);
     }
 
     pub fn end_capture(&mut self, key: StreamKey) {
-        self.captures.retain(|capture| ![key, ADOPTED_CAPTURE].contains(capture));
+        self.captures.retain(|capture| ![key, NO_STREAM].contains(capture));
     }
 }

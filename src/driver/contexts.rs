@@ -3,7 +3,7 @@
 use cudarc::driver::sys::CUdevice_attribute;
 
 use super::table::call;
-use super::{Context, Driver, DriverResult, Ordinal};
+use super::{Context, Driver, DriverResult, Ordinal, PageFeatures};
 
 impl Driver {
     pub fn device_count(&self) -> DriverResult<usize> {
@@ -13,12 +13,29 @@ impl Driver {
         Ok(usize::try_from(count).unwrap_or(0))
     }
 
-    pub fn supports_mapping(&self, device: Ordinal) -> DriverResult<bool> {
-        let attribute = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED;
+    fn has(&self, device: Ordinal, attribute: CUdevice_attribute) -> DriverResult<bool> {
         let mut value = 0;
         // SAFETY: the output is a live local.
         unsafe { call!(self.table.device_attribute, &mut value, attribute as u32, device) }?;
         Ok(value != 0)
+    }
+
+    pub fn supports_mapping(&self, device: Ordinal) -> DriverResult<bool> {
+        self.has(device, CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)
+    }
+
+    /// What the device claims. Only a trial shows what works.
+    pub fn advertised_features(&self, device: Ordinal) -> PageFeatures {
+        let [exportable, rdma] = [
+            CUdevice_attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
+            CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
+        ]
+        .map(|attribute| self.has(device, attribute).or_else(|_| self.has(device, attribute)).unwrap_or(false));
+        PageFeatures { exportable, rdma }
+    }
+
+    pub fn devices(&self) -> impl Iterator<Item = Ordinal> + use<> {
+        (0..).map(Ordinal).take(self.device_count().or_else(|_| self.device_count()).unwrap_or(0))
     }
 
     #[inline]
@@ -36,15 +53,24 @@ impl Driver {
         Ok(device)
     }
 
+    pub fn primary_is_active(&self, device: Ordinal) -> DriverResult<bool> {
+        let (mut flags, mut active) = (0, 0);
+        // SAFETY: the outputs are live locals.
+        let mut ask = || unsafe { call!(self.table.primary_state, device, &mut flags, &mut active) };
+        ask().or_else(|_| ask())?;
+        Ok(active != 0)
+    }
+
     /// The device's primary context, if the program has already started it.
     pub fn active_primary_context(&self, device: Ordinal) -> Option<Context> {
-        let (mut flags, mut active, mut context) = (0, 0, Context::default());
-        // SAFETY: the outputs are live locals, and the release only undoes the retain.
-        unsafe {
-            call!(self.table.primary_state, device, &mut flags, &mut active).ok().filter(|()| active != 0)?;
-            call!(self.table.primary_retain, &mut context, device).ok()?;
-            let _ = call!(self.table.primary_release, device);
-        }
+        let mut context = Context::default();
+        self.primary_is_active(device).ok().filter(|active| *active)?;
+        // SAFETY: the output is a live local.
+        let mut retain = || unsafe { call!(self.table.primary_retain, &mut context, device) };
+        retain().or_else(|_| retain()).ok()?;
+        // SAFETY: it only undoes the retain.
+        let release = || unsafe { call!(self.table.primary_release, device) };
+        let _ = release().or_else(|_| release());
         Some(context)
     }
 

@@ -1,12 +1,17 @@
-//! Addresses, physical memory, and the driver's own pool.
+//! Addresses and physical memory.
+
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 use cudarc::driver::sys::{
-    CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationHandleType, CUmemAllocationProp,
-    CUmemAllocationProp_st__bindgen_ty_1, CUmemAllocationType, CUmemLocation, CUmemLocationType, CUmemPool_attribute,
+    CUmemAccess_flags, CUmemAllocationHandleType, CUmemAllocationProp, CUmemAllocationProp_st__bindgen_ty_1,
+    CUmemAllocationType, CUmemLocation, CUmemLocationType,
 };
 
 use super::table::call;
-use super::{Driver, DriverResult, MemoryHandle, Ordinal, Pool};
+use super::{Driver, DriverResult, MemoryHandle, Ordinal};
+
+const ON_DEVICE: CUmemLocationType = CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
+const FILE_DESCRIPTOR: CUmemAllocationHandleType = CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct MemoryInfo {
@@ -14,35 +19,74 @@ pub struct MemoryInfo {
     pub total: usize,
 }
 
-/// The pool attributes that count bytes. Each is a 64-bit integer.
-#[repr(u32)]
+/// A `CUmemLocation`, with its kind as a number because a program may pass any.
+#[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum PoolAttribute {
-    Reserved = CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT as u32,
-    ReservedPeak = CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH as u32,
-    Used = CUmemPool_attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT as u32,
-    UsedPeak = CUmemPool_attribute::CU_MEMPOOL_ATTR_USED_MEM_HIGH as u32,
+pub struct Location {
+    kind: u32,
+    id: Ordinal,
 }
 
-impl PoolAttribute {
-    pub fn from_number(number: u32) -> Option<Self> {
-        [Self::Reserved, Self::ReservedPeak, Self::Used, Self::UsedPeak].into_iter().find(|a| *a as u32 == number)
+impl Location {
+    pub fn of(device: Ordinal) -> Self {
+        Self { kind: ON_DEVICE as u32, id: device }
+    }
+
+    pub fn device(self) -> Option<Ordinal> {
+        (self.kind == ON_DEVICE as u32).then_some(self.id)
+    }
+
+    /// # Safety
+    /// The pointer must be null or readable.
+    pub unsafe fn in_properties(properties: *const CUmemAllocationProp) -> Option<Self> {
+        // SAFETY: only the field is read, and as plain numbers.
+        (!properties.is_null()).then(|| unsafe { (&raw const (*properties).location).cast::<Self>().read_unaligned() })
     }
 }
 
-fn location(device: Ordinal) -> CUmemLocation {
-    CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: device.0 }
+/// A `CUmemAccessDesc`: what one device may do with some memory.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Grant {
+    pub location: Location,
+    pub flags: u32,
 }
 
-fn page_properties(device: Ordinal) -> CUmemAllocationProp {
+impl Grant {
+    pub fn none(device: Ordinal) -> Self {
+        Self { location: Location::of(device), flags: CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_NONE as u32 }
+    }
+
+    pub fn read_write(device: Ordinal) -> Self {
+        Self { flags: CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE as u32, ..Self::none(device) }
+    }
+
+    pub fn revoked(self) -> Self {
+        Self::none(self.location.id)
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct IpcHandle(pub [u8; 64]);
+
+/// What must be chosen when a page is made.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PageFeatures {
+    pub exportable: bool,
+    pub rdma: bool,
+}
+
+fn page_properties(device: Ordinal, features: PageFeatures) -> CUmemAllocationProp {
+    let not_exportable = CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_NONE;
     CUmemAllocationProp {
         type_: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
-        requestedHandleTypes: CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_NONE,
-        location: location(device),
+        requestedHandleTypes: if features.exportable { FILE_DESCRIPTOR } else { not_exportable },
+        location: CUmemLocation { type_: ON_DEVICE, id: device.0 },
         win32HandleMetaData: std::ptr::null_mut(),
         allocFlags: CUmemAllocationProp_st__bindgen_ty_1 {
             compressionType: 0,
-            gpuDirectRDMACapable: 0,
+            gpuDirectRDMACapable: features.rdma.into(),
             usage: 0,
             reserved: [0; 4],
         },
@@ -62,7 +106,9 @@ impl Driver {
         const MINIMUM: u32 = 0;
         let mut bytes = 0;
         // SAFETY: both pointers are to values that outlive the call.
-        unsafe { call!(self.table.granularity, &mut bytes, &page_properties(device), MINIMUM) }?;
+        unsafe {
+            call!(self.table.granularity, &mut bytes, &page_properties(device, PageFeatures::default()), MINIMUM)
+        }?;
         Ok(bytes)
     }
 
@@ -73,10 +119,10 @@ impl Driver {
         Ok(address)
     }
 
-    pub fn create_page(&self, device: Ordinal, size: usize) -> DriverResult<MemoryHandle> {
+    pub fn create_page(&self, device: Ordinal, size: usize, features: PageFeatures) -> DriverResult<MemoryHandle> {
         let mut handle = MemoryHandle::default();
         // SAFETY: both pointers are to values that outlive the call.
-        unsafe { call!(self.table.create, &mut handle, size, &page_properties(device), 0) }?;
+        unsafe { call!(self.table.create, &mut handle, size, &page_properties(device, features), 0) }?;
         Ok(handle)
     }
 
@@ -96,29 +142,25 @@ impl Driver {
         unsafe { call!(self.table.unmap, address, size) }
     }
 
-    pub fn grant_access(&self, address: usize, size: usize, device: Ordinal) -> DriverResult {
-        let flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-        let access = CUmemAccessDesc { location: location(device), flags };
-        // SAFETY: the pointer is to exactly one live descriptor.
-        unsafe { call!(self.table.set_access, address, size, &access, 1) }
+    pub fn set_access(&self, address: usize, size: usize, grants: &[Grant]) -> DriverResult {
+        // SAFETY: the pointer and the count are the slice's.
+        unsafe { call!(self.table.set_access, address, size, grants.as_ptr(), grants.len()) }
     }
 
-    pub fn default_pool(&self, device: Ordinal) -> DriverResult<Pool> {
-        let mut pool = Pool::default();
-        // SAFETY: the output is a live local.
-        unsafe { call!(self.table.default_pool, &mut pool, device) }?;
-        Ok(pool)
+    /// The page must have been made exportable.
+    pub fn export_page(&self, handle: MemoryHandle) -> DriverResult<OwnedFd> {
+        let mut descriptor = -1;
+        // SAFETY: the output is a live local, and on success it is a new descriptor that nothing else owns.
+        unsafe {
+            call!(self.table.export_handle, (&raw mut descriptor).cast(), handle, FILE_DESCRIPTOR.0, 0)?;
+            Ok(OwnedFd::from_raw_fd(descriptor))
+        }
     }
 
-    pub fn pool_attribute(&self, pool: Pool, attribute: PoolAttribute) -> DriverResult<usize> {
-        let mut bytes = 0usize;
-        // SAFETY: every `PoolAttribute` is written as 64 bits, and the output is a live local of that size.
-        unsafe { call!(self.table.pool_get, pool, attribute as u32, (&raw mut bytes).cast()) }?;
-        Ok(bytes)
-    }
-
-    pub fn trim_pool(&self, pool: Pool, keep: usize) -> DriverResult {
-        // SAFETY: the handle came from the driver.
-        unsafe { call!(self.table.pool_trim, pool, keep) }
+    pub fn import_page(&self, descriptor: &OwnedFd) -> DriverResult<MemoryHandle> {
+        let (mut handle, number) = (MemoryHandle::default(), descriptor.as_raw_fd().cast_unsigned() as usize);
+        // SAFETY: the output is a live local, and the descriptor is open.
+        unsafe { call!(self.table.import_handle, &mut handle, number, FILE_DESCRIPTOR.0) }?;
+        Ok(handle)
     }
 }

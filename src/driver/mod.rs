@@ -7,12 +7,16 @@ mod client;
 mod code;
 mod contexts;
 mod memory;
+mod pointers;
+mod pools;
 mod streams;
 pub mod table;
 
 pub use client::{Client, HostBuffer};
 pub use code::{Code, DriverError, DriverResult};
-pub use memory::{MemoryInfo, PoolAttribute};
+pub use memory::{Grant, IpcHandle, Location, MemoryInfo, PageFeatures};
+pub use pointers::PointerAttribute;
+pub use pools::PoolAttribute;
 pub use streams::CaptureStatus;
 
 use crate::error::{ErrorKind, Result};

@@ -4,9 +4,11 @@ use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use cudarc::driver::sys::{CUmemAccessDesc, CUmemAllocationProp};
+use cudarc::driver::sys::CUmemAllocationProp;
 
-use super::{Code, Context, CudaGraph, CudaGraphExec, Event, MemoryHandle, Ordinal, Pool, Stream};
+use super::{
+    Code, Context, CudaGraph, CudaGraphExec, Event, Grant, IpcHandle, Location, MemoryHandle, Ordinal, Pool, Stream,
+};
 use crate::os::Library;
 
 /// One entry point of signature `F`. A driver that lacks it has address zero.
@@ -78,10 +80,19 @@ entry_points! {
     device_count = "cuDeviceGetCount"(*mut i32);
     device_name = "cuDeviceGetName"(*mut u8, i32, Ordinal);
     device_attribute = "cuDeviceGetAttribute"(*mut i32, u32, Ordinal);
+    device_total = "cuDeviceTotalMem_v2"(*mut usize, Ordinal);
 
     primary_state = "cuDevicePrimaryCtxGetState"(Ordinal, *mut u32, *mut i32);
     primary_retain = "cuDevicePrimaryCtxRetain"(*mut Context, Ordinal);
     primary_release = "cuDevicePrimaryCtxRelease_v2"(Ordinal);
+    primary_release_v1 = "cuDevicePrimaryCtxRelease"(Ordinal);
+    primary_reset = "cuDevicePrimaryCtxReset_v2"(Ordinal);
+    primary_reset_v1 = "cuDevicePrimaryCtxReset"(Ordinal);
+    context_create = "cuCtxCreate_v2"(*mut Context, u32, Ordinal);
+    context_destroy = "cuCtxDestroy_v2"(Context);
+    context_destroy_v1 = "cuCtxDestroy"(Context);
+    enable_peer = "cuCtxEnablePeerAccess"(Context, u32);
+    disable_peer = "cuCtxDisablePeerAccess"(Context);
     context_current = "cuCtxGetCurrent"(*mut Context);
     context_set = "cuCtxSetCurrent"(Context);
     context_push = "cuCtxPushCurrent_v2"(Context);
@@ -91,14 +102,24 @@ entry_points! {
     context_record = "cuCtxRecordEvent"(Context, Event);
 
     alloc = "cuMemAlloc_v2"(*mut usize, usize);
+    alloc_pitch = "cuMemAllocPitch_v2"(*mut usize, *mut usize, usize, usize, u32);
     free = "cuMemFree_v2"(usize);
     alloc_async = "cuMemAllocAsync"(*mut usize, usize, Stream);
     alloc_async_ptsz = "cuMemAllocAsync_ptsz"(*mut usize, usize, Stream);
+    alloc_from_pool = "cuMemAllocFromPoolAsync"(*mut usize, usize, Pool, Stream);
+    alloc_from_pool_ptsz = "cuMemAllocFromPoolAsync_ptsz"(*mut usize, usize, Pool, Stream);
     free_async = "cuMemFreeAsync"(usize, Stream);
     free_async_ptsz = "cuMemFreeAsync_ptsz"(usize, Stream);
     memory_info = "cuMemGetInfo_v2"(*mut usize, *mut usize);
 
     default_pool = "cuDeviceGetDefaultMemPool"(*mut Pool, Ordinal);
+    current_pool = "cuDeviceGetMemPool"(*mut Pool, Ordinal);
+    set_current_pool = "cuDeviceSetMemPool"(Ordinal, Pool);
+    set_location_pool = "cuMemSetMemPool"(*mut Location, u32, Pool);
+    pool_create = "cuMemPoolCreate"(*mut Pool, *const c_void);
+    pool_destroy = "cuMemPoolDestroy"(Pool);
+    pool_get_access = "cuMemPoolGetAccess"(*mut u32, Pool, *const Location);
+    pool_set_access = "cuMemPoolSetAccess"(Pool, *const Grant, usize);
     pool_get = "cuMemPoolGetAttribute"(Pool, u32, *mut c_void);
     pool_set = "cuMemPoolSetAttribute"(Pool, u32, *mut c_void);
     pool_trim = "cuMemPoolTrimTo"(Pool, usize);
@@ -109,10 +130,23 @@ entry_points! {
     release = "cuMemRelease"(MemoryHandle);
     map = "cuMemMap"(usize, usize, usize, MemoryHandle, u64);
     unmap = "cuMemUnmap"(usize, usize);
-    set_access = "cuMemSetAccess"(usize, usize, *const CUmemAccessDesc, usize);
+    set_access = "cuMemSetAccess"(usize, usize, *const Grant, usize);
+    retain_handle = "cuMemRetainAllocationHandle"(*mut MemoryHandle, usize);
+    export_handle = "cuMemExportToShareableHandle"(*mut c_void, MemoryHandle, u32, u64);
+    import_handle = "cuMemImportFromShareableHandle"(*mut MemoryHandle, usize, u32);
+
+    address_range = "cuMemGetAddressRange_v2"(*mut usize, *mut usize, usize);
+    pointer_get = "cuPointerGetAttribute"(*mut c_void, u32, usize);
+    pointer_get_several = "cuPointerGetAttributes"(u32, *const u32, *const *mut c_void, usize);
+    pointer_set = "cuPointerSetAttribute"(*const c_void, u32, usize);
+    ipc_get = "cuIpcGetMemHandle"(*mut IpcHandle, usize);
+    ipc_open = "cuIpcOpenMemHandle_v2"(*mut usize, IpcHandle, u32);
+    ipc_open_v1 = "cuIpcOpenMemHandle"(*mut usize, IpcHandle, u32);
+    ipc_close = "cuIpcCloseMemHandle"(usize);
 
     stream_create = "cuStreamCreate"(*mut Stream, u32);
     stream_destroy = "cuStreamDestroy_v2"(Stream);
+    stream_destroy_v1 = "cuStreamDestroy"(Stream);
     stream_context = "cuStreamGetCtx"(Stream, *mut Context);
     stream_synchronize = "cuStreamSynchronize"(Stream);
     stream_wait_event = "cuStreamWaitEvent"(Stream, Event, u32);

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::bits::{Bits, clear_runs};
-use crate::arena::{Arena, CaptureId, Claim, Mark, Marks, Need, PageId, QueueId, Timeline};
+use crate::arena::{Arena, CaptureId, Claim, Mark, Marks, Need, PageId, QueueId, Timeline, Usage};
 
 /// The order that a use of memory takes its place in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -220,7 +220,7 @@ impl Plane {
         let Some(&last) = positions.last() else { return Ok(()) };
         let start = |position| self.addresses.start + position * self.page_size;
         let ranges: Vec<_> = positions.iter().map(|&position| start(position)..start(position + 1)).collect();
-        let pages = arena.back(&ranges, claim)?;
+        let pages = arena.back(&ranges, Usage::Pooled, claim)?;
         if last >= self.pages.len() {
             let added = self.extent()..self.units_of(last).end;
             self.taken.insert(&added);

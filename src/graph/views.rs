@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use slab::Slab;
 
 use super::plane::Plane;
-use crate::arena::{Arena, Need, PageId};
+use crate::arena::{Arena, Need, PageId, Usage};
 
 /// How many views of the right length are tried before a new one is mapped.
 const PROBES: usize = 64;
@@ -42,7 +42,7 @@ impl Views {
 
     pub fn map(&mut self, arena: &mut Arena, plane: &Plane, runs: Vec<Range<usize>>) -> Result<usize, Need> {
         let pages: Vec<_> = runs.iter().cloned().flatten().filter_map(|position| plane.page(position)).collect();
-        let addresses = arena.alias(&pages)?;
+        let addresses = arena.alias(&pages, Usage::Pooled)?;
         self.bytes += addresses.len();
         let same_length = self.by_length.entry(pages.len()).or_default();
         let id = self.all.insert(View { addresses, runs, pages });

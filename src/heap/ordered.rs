@@ -3,7 +3,7 @@
 use super::segments::SegmentId;
 use super::zone::Zone;
 use super::{ALIGNMENT, LARGEST_SMALL_BLOCK};
-use crate::arena::{Arena, Claim, Mark, Need, QueueId};
+use crate::arena::{Arena, Claim, Mark, Need, QueueId, Usage};
 use crate::size::MIB;
 
 /// Small blocks are kept apart so that a lasting one never splits the room for a large one.
@@ -28,7 +28,8 @@ pub struct OrderedHeap {
 
 impl OrderedHeap {
     pub fn new(arena: &Arena) -> Self {
-        let zones = [arena.small_page(), arena.small_page(), arena.large_page()].map(Zone::new);
+        let zones =
+            [arena.small_page(), arena.small_page(), arena.large_page()].map(|page| Zone::new(page, Usage::Pooled));
         Self { zones, smallest_large_block: arena.large_page(), moved: 0 }
     }
 

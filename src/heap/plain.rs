@@ -9,7 +9,7 @@ use std::ops::Range;
 use super::segments::SegmentId;
 use super::zone::Zone;
 use super::{ALIGNMENT, LARGEST_SMALL_BLOCK};
-use crate::arena::{Arena, Claim, Mark, Need, PageId};
+use crate::arena::{Arena, Claim, Mark, Need, PageId, Usage};
 use crate::size::MIB;
 
 /// Limits on the freed blocks that stay mapped. Other programs cannot use that memory.
@@ -43,7 +43,14 @@ pub struct PlainHeap {
 impl PlainHeap {
     pub fn new(arena: &Arena) -> Self {
         let (kept, dropped) = (VecDeque::new(), VecDeque::new());
-        Self { small: Zone::new(arena.small_page()), small_bytes: 0, alone_bytes: 0, kept, dropped, allowance: 0 }
+        Self {
+            small: Zone::new(arena.small_page(), Usage::Plain),
+            small_bytes: 0,
+            alone_bytes: 0,
+            kept,
+            dropped,
+            allowance: 0,
+        }
     }
 
     pub fn provide(&mut self, arena: &mut Arena, size: usize, claim: Claim) -> Result<(PlainBlock, usize), Need> {
@@ -76,8 +83,9 @@ impl PlainHeap {
             self.dropped.push_front(dropped);
         }
         let range = arena.take_addresses(size, size)?;
-        let pages =
-            arena.back_evenly(range.clone(), size, claim).inspect_err(|_| arena.put_addresses(range.clone()))?;
+        let pages = arena
+            .back_evenly(range.clone(), size, Usage::Plain, claim)
+            .inspect_err(|_| arena.put_addresses(range.clone()))?;
         self.alone_bytes += size;
         Ok((pages[0], range.start))
     }
@@ -94,11 +102,12 @@ impl PlainHeap {
             }
             PlainBlock::Alone(page) => {
                 let kept = Kept { range: address..address + size.next_multiple_of(arena.small_page()), page, freed };
-                // An oversized block goes at once, without pushing the others out.
-                if kept.range.len() > MOST_KEPT_BYTES {
-                    self.kept.push_front(kept)
+                // It goes at once if another process may still map it, or if it would push all the others out.
+                if arena.is_shared(page) || kept.range.len() > MOST_KEPT_BYTES {
+                    self.kept.push_front(kept);
+                    shed += self.drop_oldest(arena);
                 } else {
-                    self.kept.push_back(kept)
+                    self.kept.push_back(kept);
                 }
                 while self.kept.len() > MOST_KEPT_BLOCKS || self.kept_bytes() > MOST_KEPT_BYTES {
                     shed += self.drop_oldest(arena);
@@ -107,6 +116,16 @@ impl PlainHeap {
         }
         if shed > 0 {
             arena.release_pool();
+        }
+    }
+
+    /// The pages under a live block, each with its addresses. They are all of one size.
+    pub fn pages_under(&self, arena: &Arena, block: PlainBlock, range: Range<usize>) -> Vec<(Range<usize>, PageId)> {
+        match block {
+            PlainBlock::Shared(_) => self.small.pages_under(range),
+            PlainBlock::Alone(page) => {
+                vec![(range.start..range.start + range.len().next_multiple_of(arena.small_page()), page)]
+            }
         }
     }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::segments::{Gap, SegmentId, Segments};
-use crate::arena::{Arena, Claim, Mark, Marks, Need, PageId, QueueId};
+use crate::arena::{Arena, Claim, Mark, Marks, Need, PageId, QueueId, Usage};
 
 /// Addresses are taken this many pages ahead, so that growth stays adjacent and blocks can straddle it.
 const PAGES_AHEAD: usize = 1024;
@@ -18,6 +18,7 @@ struct Frontier {
 
 pub struct Zone {
     page_size: usize,
+    usage: Usage,
     segments: Segments,
     pages: BTreeMap<usize, PageId>,
     frontier: Option<Frontier>,
@@ -26,9 +27,10 @@ pub struct Zone {
 }
 
 impl Zone {
-    pub fn new(page_size: usize) -> Self {
+    pub fn new(page_size: usize, usage: Usage) -> Self {
         Self {
             page_size,
+            usage,
             segments: Segments::default(),
             pages: BTreeMap::new(),
             frontier: None,
@@ -38,6 +40,12 @@ impl Zone {
 
     pub fn reserved(&self) -> usize {
         self.pages.len() * self.page_size
+    }
+
+    /// The pages under a taken segment, each with its addresses.
+    pub fn pages_under(&self, range: Range<usize>) -> Vec<(Range<usize>, PageId)> {
+        let pages = self.pages.range(range.start.saturating_sub(self.page_size - 1)..range.end);
+        pages.map(|(start, page)| (*start..start + self.page_size, *page)).collect()
     }
 
     #[inline(always)]
@@ -124,7 +132,7 @@ impl Zone {
             return Ok(());
         }
         let range = frontier.spare.start..frontier.spare.start + size;
-        let pages = arena.back_evenly(range.clone(), self.page_size, claim)?;
+        let pages = arena.back_evenly(range.clone(), self.page_size, self.usage, claim)?;
         self.pages.extend(range.step_by(self.page_size).zip(pages));
         // The pages may come from frees that are still queued on the claimant's stream.
         let freed = claim.queue.map(|queue| arena.timeline.mark_unsealed(queue));

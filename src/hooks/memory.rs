@@ -1,25 +1,12 @@
 //! The hooks for allocating, freeing and asking how much is free. Each has its entry point's safety contract.
 
-use super::guarded;
+use super::{guarded, reply};
 use crate::driver::table::{Entry, call, invoke};
-use crate::driver::{Code, Stream};
+use crate::driver::{Code, Ordinal, Stream};
 use crate::runtime::{Answer, Runtime};
 
 type AllocAsync = Entry<unsafe extern "C" fn(*mut usize, usize, Stream) -> Code>;
 type FreeAsync = Entry<unsafe extern "C" fn(usize, Stream) -> Code>;
-
-/// Turns an answer into what the caller gets. `deliver` hands over a served value.
-#[inline]
-fn reply<T>(answer: Answer<T>, deliver: impl FnOnce(T), forward: impl FnOnce() -> Code) -> Code {
-    match answer {
-        Answer::Served(value) => {
-            deliver(value);
-            Code::SUCCESS
-        }
-        Answer::Refused(code) => code,
-        Answer::Forward => forward(),
-    }
-}
 
 pub unsafe extern "C" fn alloc(out: *mut usize, size: usize) -> Code {
     guarded(|runtime| {
@@ -32,6 +19,21 @@ pub unsafe extern "C" fn alloc(out: *mut usize, size: usize) -> Code {
         let answer = if out.is_null() { Answer::Forward } else { runtime.allocate(size, &from_driver) };
         // SAFETY: the caller gives a writable output, and a null one is forwarded with its other arguments.
         unsafe { reply(answer, |address| out.write(address), || invoke!(entry, out, size)) }
+    })
+}
+
+pub unsafe extern "C" fn alloc_pitch(out: *mut usize, pitch: *mut usize, width: usize, rows: usize, item: u32) -> Code {
+    guarded(|runtime| {
+        let entry = &runtime.driver().table.alloc_pitch;
+        let from_driver = || {
+            let mut address = 0;
+            // SAFETY: the first output is a live local, and the other arguments are the caller's.
+            unsafe { call!(entry, &mut address, pitch, width, rows, item) }.map(|()| address)
+        };
+        let is_valid = !out.is_null() && !pitch.is_null() && [4, 8, 16].contains(&item);
+        let answer = if is_valid { runtime.allocate_pitched(width, rows, &from_driver) } else { Answer::Forward };
+        // SAFETY: the caller gives a writable output, and a null one is forwarded with its other arguments.
+        unsafe { reply(answer, |address| out.write(address), || invoke!(entry, out, pitch, width, rows, item)) }
     })
 }
 
@@ -94,5 +96,16 @@ pub unsafe extern "C" fn info(free: *mut usize, total: *mut usize) -> Code {
             Code::SUCCESS
         }
         Err(error) => error.code,
+    })
+}
+
+pub unsafe extern "C" fn total(out: *mut usize, device: Ordinal) -> Code {
+    // SAFETY: the arguments are the caller's, and the output is read only once the driver has written it.
+    guarded(|runtime| unsafe {
+        let code = invoke!(runtime.driver().table.device_total, out, device);
+        if let Some(out) = out.as_mut().filter(|_| code.succeeded()) {
+            *out = runtime.total_memory(device, *out);
+        }
+        code
     })
 }

@@ -1,14 +1,18 @@
 //! The detours, and the attaching that puts them in place.
 #![allow(unsafe_code)]
 
+mod contexts;
+mod ipc;
 mod memory;
+mod pages;
 mod patch;
+mod pointers;
 mod pools;
 mod streams;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
 
 use parking_lot::Mutex;
 use tracing_subscriber::filter::Targets;
@@ -17,15 +21,15 @@ use tracing_subscriber::prelude::*;
 use crate::driver::{Code, Driver};
 use crate::error::{Error, Result};
 use crate::os;
-use crate::runtime::Runtime;
 use crate::runtime::settings::{LOG_VARIABLE, Mode, Settings};
+use crate::runtime::{Answer, Runtime};
 use patch::Hook;
 
-/// Set before the first hook is enabled.
-static RUNTIME: OnceLock<Runtime> = OnceLock::new();
+/// Set before the first hook is enabled, and again in a forked child. No instance is ever freed.
+static RUNTIME: AtomicPtr<Runtime> = AtomicPtr::new(std::ptr::null_mut());
 /// The outcome of patching, which happens once.
 static PATCHED: OnceLock<Result<()>> = OnceLock::new();
-/// A forked child inherits the exit handler, but the statistics are not its own.
+/// A child made without the fork handlers inherits the exit handler, but the statistics are not its own.
 static ATTACHED_PROCESS: AtomicU32 = AtomicU32::new(0);
 
 fn all_hooks(driver: &Driver) -> Vec<Hook<'_>> {
@@ -35,7 +39,29 @@ fn all_hooks(driver: &Driver) -> Vec<Hook<'_>> {
         Hook::new(&table.free, memory::free),
         Hook::new(&table.free_async, memory::free_async),
         Hook::new(&table.free_async_ptsz, memory::free_async_ptsz),
-        Hook::new(&table.stream_destroy, streams::destroy),
+        Hook::new(&table.release, pages::release),
+        Hook::new(&table.unmap, pages::unmap),
+        Hook::new(&table.map, pages::map),
+        Hook::new(&table.retain_handle, pages::retain),
+        Hook::new(&table.context_destroy, contexts::context_destroy),
+        Hook::new(&table.context_destroy_v1, contexts::context_destroy_v1),
+        Hook::new(&table.primary_release, contexts::primary_release),
+        Hook::new(&table.primary_release_v1, contexts::primary_release_v1),
+        Hook::new(&table.primary_reset, contexts::primary_reset),
+        Hook::new(&table.primary_reset_v1, contexts::primary_reset_v1),
+        Hook::new(&table.primary_retain, contexts::primary_retain),
+        Hook::new(&table.enable_peer, contexts::enable_peer),
+        Hook::new(&table.disable_peer, contexts::disable_peer),
+        Hook::new(&table.address_range, pointers::address_range),
+        Hook::new(&table.pointer_get, pointers::get),
+        Hook::new(&table.pointer_get_several, pointers::get_several),
+        Hook::new(&table.pointer_set, pointers::set),
+        Hook::new(&table.ipc_close, ipc::close),
+        Hook::new(&table.ipc_open, ipc::open),
+        Hook::new(&table.ipc_open_v1, ipc::open_v1),
+        Hook::new(&table.ipc_get, ipc::get),
+        Hook::new(&table.stream_destroy, streams::stream_destroy),
+        Hook::new(&table.stream_destroy_v1, streams::stream_destroy_v1),
         Hook::new(&table.end_capture, streams::end_capture),
         Hook::new(&table.end_capture_ptsz, streams::end_capture_ptsz),
         Hook::new(&table.begin_capture_v1, streams::begin_capture_v1),
@@ -47,7 +73,16 @@ fn all_hooks(driver: &Driver) -> Vec<Hook<'_>> {
         Hook::new(&table.pool_get, pools::get_attribute),
         Hook::new(&table.pool_set, pools::set_attribute),
         Hook::new(&table.pool_trim, pools::trim),
+        Hook::new(&table.pool_set_access, pools::set_access),
+        Hook::new(&table.pool_destroy, pools::destroy),
+        Hook::new(&table.set_current_pool, pools::set_current),
+        Hook::new(&table.set_location_pool, pools::set_for_location),
+        Hook::new(&table.device_total, memory::total),
         Hook::new(&table.memory_info, memory::info),
+        Hook::new(&table.create, pages::create),
+        Hook::new(&table.alloc_pitch, memory::alloc_pitch),
+        Hook::new(&table.alloc_from_pool, pools::alloc),
+        Hook::new(&table.alloc_from_pool_ptsz, pools::alloc_ptsz),
         Hook::new(&table.alloc, memory::alloc),
         Hook::new(&table.alloc_async, memory::alloc_async),
         Hook::new(&table.alloc_async_ptsz, memory::alloc_async_ptsz),
@@ -69,13 +104,13 @@ fn patch_driver() -> Result<&'static Result<()>> {
     if let Some(patched) = PATCHED.get() {
         return Ok(patched);
     }
-    let settings = Settings::from_environment();
     let driver: &'static Driver = Box::leak(Box::new(Driver::open()?));
+    let settings = Settings::from_environment();
     start_logging();
     let hooks = if settings.mode == Mode::Off { Vec::new() } else { all_hooks(driver) };
-    RUNTIME.get_or_init(|| Runtime::new(driver, settings));
+    install_runtime(Runtime::new(driver, settings));
     let patched = patch::install(hooks).inspect_err(|error| tracing::error!("{error}"));
-    ATTACHED_PROCESS.store(std::process::id(), Ordering::Relaxed);
+    os::after_fork_in_child(on_fork);
     os::at_exit(on_exit);
     Ok(PATCHED.get_or_init(|| patched))
 }
@@ -91,6 +126,18 @@ fn start_logging() {
     }
 }
 
+fn install_runtime(runtime: Runtime) {
+    RUNTIME.store(Box::into_raw(Box::new(runtime)), Ordering::Release);
+    ATTACHED_PROCESS.store(std::process::id(), Ordering::Relaxed);
+}
+
+extern "C" fn on_fork() {
+    let parents = runtime();
+    // SAFETY: this is the child, and the parent's instance is never used here again.
+    parents.ipc_server().into_iter().for_each(|server| unsafe { server.close_inherited() });
+    let _ = catch_unwind(AssertUnwindSafe(|| install_runtime(parents.for_child())));
+}
+
 extern "C" fn on_exit() {
     if ATTACHED_PROCESS.load(Ordering::Relaxed) == std::process::id() {
         let _ = catch_unwind(|| runtime().write_stats_file());
@@ -99,11 +146,25 @@ extern "C" fn on_exit() {
 
 #[inline]
 fn runtime() -> &'static Runtime {
-    RUNTIME.get().expect("the runtime is made before any hook is enabled")
+    // SAFETY: the pointer is null or to a leaked box.
+    unsafe { RUNTIME.load(Ordering::Acquire).as_ref() }.expect("the runtime is made before any hook is enabled")
 }
 
 /// Runs a hook's body. A panic must not unwind into the host.
 #[inline]
 fn guarded(body: impl FnOnce(&'static Runtime) -> Code) -> Code {
     catch_unwind(AssertUnwindSafe(|| body(runtime()))).unwrap_or(Code::UNKNOWN)
+}
+
+/// Turns an answer into what the caller gets. `deliver` hands over a served value.
+#[inline]
+fn reply<T>(answer: Answer<T>, deliver: impl FnOnce(T), forward: impl FnOnce() -> Code) -> Code {
+    match answer {
+        Answer::Served(value) => {
+            deliver(value);
+            Code::SUCCESS
+        }
+        Answer::Refused(code) => code,
+        Answer::Forward => forward(),
+    }
 }

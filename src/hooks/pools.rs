@@ -1,10 +1,70 @@
-//! The hooks that make the default pool answer for the memory that vramp serves in its place.
+//! The hooks for pools. The default one answers for the memory that vramp serves in its place.
 
 use std::ffi::c_void;
 
-use super::guarded;
-use crate::driver::table::invoke;
-use crate::driver::{Code, Pool, PoolAttribute};
+use super::{guarded, reply};
+use crate::driver::table::{Entry, call, invoke};
+use crate::driver::{Code, Grant, Location, Ordinal, Pool, PoolAttribute, Stream};
+use crate::runtime::{Answer, Runtime};
+
+type Alloc = Entry<unsafe extern "C" fn(*mut usize, usize, Pool, Stream) -> Code>;
+
+unsafe fn alloc_on(runtime: &Runtime, entry: &Alloc, out: *mut usize, size: usize, pool: Pool, stream: Stream) -> Code {
+    let from_driver = || {
+        let mut address = 0;
+        // SAFETY: the output is a live local, and the handles are the caller's.
+        unsafe { call!(entry, &mut address, size, pool, stream) }.map(|()| address)
+    };
+    let answer =
+        if out.is_null() { Answer::Forward } else { runtime.allocate_from_pool(size, pool, stream, &from_driver) };
+    // SAFETY: the caller gives a writable output, and a null one is forwarded with its other arguments.
+    unsafe { reply(answer, |address| out.write(address), || invoke!(entry, out, size, pool, stream)) }
+}
+
+pub unsafe extern "C" fn alloc(out: *mut usize, size: usize, pool: Pool, stream: Stream) -> Code {
+    let stream = stream.or(Stream::LEGACY);
+    // SAFETY: the arguments are the caller's.
+    guarded(|runtime| unsafe { alloc_on(runtime, &runtime.driver().table.alloc_from_pool, out, size, pool, stream) })
+}
+
+pub unsafe extern "C" fn alloc_ptsz(out: *mut usize, size: usize, pool: Pool, stream: Stream) -> Code {
+    let stream = stream.or(Stream::PER_THREAD);
+    // SAFETY: the arguments are the caller's.
+    guarded(|runtime| unsafe {
+        alloc_on(runtime, &runtime.driver().table.alloc_from_pool_ptsz, out, size, pool, stream)
+    })
+}
+
+pub extern "C" fn destroy(pool: Pool) -> Code {
+    // SAFETY: the argument is the caller's.
+    guarded(|runtime| runtime.destroy_pool(pool, || unsafe { invoke!(runtime.driver().table.pool_destroy, pool) }))
+}
+
+pub extern "C" fn set_current(device: Ordinal, pool: Pool) -> Code {
+    guarded(|runtime| {
+        // SAFETY: the arguments are the caller's.
+        let code = unsafe { invoke!(runtime.driver().table.set_current_pool, device, pool) };
+        runtime.note_current_pools();
+        code
+    })
+}
+
+pub unsafe extern "C" fn set_for_location(location: *mut Location, kind: u32, pool: Pool) -> Code {
+    guarded(|runtime| {
+        // SAFETY: the arguments are the caller's.
+        let code = unsafe { invoke!(runtime.driver().table.set_location_pool, location, kind, pool) };
+        runtime.note_current_pools();
+        code
+    })
+}
+
+pub unsafe extern "C" fn set_access(pool: Pool, grants: *const Grant, count: usize) -> Code {
+    guarded(|runtime| {
+        // SAFETY: the arguments are the caller's.
+        let code = unsafe { invoke!(runtime.driver().table.pool_set_access, pool, grants, count) };
+        if code.succeeded() { runtime.note_pool_access(pool) } else { code }
+    })
+}
 
 pub unsafe extern "C" fn get_attribute(pool: Pool, attribute: u32, value: *mut c_void) -> Code {
     guarded(|runtime| {

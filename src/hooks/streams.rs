@@ -1,15 +1,22 @@
 //! The hooks that follow the lives of streams and captures. They pass every call on unchanged.
 
 use super::guarded;
-use crate::driver::table::invoke;
+use crate::driver::table::{Entry, invoke};
 use crate::driver::{Code, CudaGraph, Stream};
+use crate::runtime::Runtime;
 
-pub extern "C" fn destroy(stream: Stream) -> Code {
-    guarded(|runtime| {
-        runtime.forget_stream(stream);
-        // SAFETY: the argument is the caller's.
-        unsafe { invoke!(runtime.driver().table.stream_destroy, stream) }
-    })
+fn destroy(runtime: &Runtime, entry: &Entry<unsafe extern "C" fn(Stream) -> Code>, stream: Stream) -> Code {
+    runtime.forget_stream(stream);
+    // SAFETY: the argument is the caller's.
+    unsafe { invoke!(entry, stream) }
+}
+
+pub extern "C" fn stream_destroy(stream: Stream) -> Code {
+    guarded(|runtime| destroy(runtime, &runtime.driver().table.stream_destroy, stream))
+}
+
+pub extern "C" fn stream_destroy_v1(stream: Stream) -> Code {
+    guarded(|runtime| destroy(runtime, &runtime.driver().table.stream_destroy_v1, stream))
 }
 
 /// Defines hooks that wrap the original call in a method of the runtime. Each is named after its entry point.

@@ -1,6 +1,7 @@
 //! What vramp needs from the operating system: shared libraries, thread identity and process exit.
 #![allow(unsafe_code)]
 
+pub mod channel;
 pub mod launch;
 
 use std::cell::Cell;
@@ -76,6 +77,24 @@ impl ThreadToken {
 pub fn at_exit(handler: extern "C" fn()) {
     // SAFETY: the library is linked with `nodelete`, so the handler's code outlives the registration.
     unsafe { libc::atexit(handler) };
+}
+
+pub fn after_fork_in_child(handler: extern "C" fn()) {
+    // SAFETY: as for `at_exit`.
+    unsafe { libc::pthread_atfork(None, None, Some(handler)) };
+}
+
+/// Starts a thread that never takes a signal meant for the host.
+pub fn spawn_background(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    // SAFETY: the sets are plain data, and the caller's mask comes back once the thread has inherited the full one.
+    unsafe {
+        let (mut all, mut callers) = (std::mem::zeroed(), std::mem::zeroed());
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut callers);
+        let spawned = std::thread::Builder::new().name(name.into()).spawn(work);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &callers, std::ptr::null_mut());
+        spawned.map(drop)
+    }
 }
 
 /// Writes one line to the host's standard error. Unlike `eprintln!`, a closed stream is not a panic.

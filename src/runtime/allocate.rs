@@ -1,29 +1,26 @@
 //! `cuMemAlloc` and `cuMemAllocAsync`: from a graph, else from a heap, else from the driver.
 
-use std::time::Instant;
-
 use super::allocations::{Allocation, Source};
+use super::counted::DriverHeap;
 use super::device::{Locked, State};
 use super::reclaim::{Failure, Requester};
 use super::streams::OnStream;
 use super::{Answer, Runtime};
-use crate::arena::{Need, QueueId};
+use crate::arena::QueueId;
 use crate::driver::{CaptureStatus, Code, DriverResult, Stream};
 use crate::graph::{Order, Plan, Ticket};
-use crate::heap::{ALIGNMENT, LARGEST_SMALL_BLOCK};
 use crate::size::Bytes;
 
 /// Asks the driver's own allocator for the memory that the caller wanted.
 pub type FromDriver<'a> = &'a dyn Fn() -> DriverResult<usize>;
 
-type Provided = Result<(usize, Source), Failure>;
+pub(super) type Provided = Result<(usize, Source), Failure>;
 
 impl Runtime {
     pub fn allocate(&self, size: usize, from_driver: FromDriver) -> Answer<usize> {
-        let Some(context) = self.driver.current_context().filter(|_| size > 0) else { return Answer::Forward };
-        let Ok(device) = self.device_of(context).or_else(|_| self.device_of(context)) else { return Answer::Forward };
+        let Some((context, device)) = self.current_device().filter(|_| size > 0) else { return Answer::Forward };
         let mut state = device.lock();
-        let provided = state.provide(size, from_driver, |state| {
+        let provided = state.provide(size, DriverHeap::Plain(context), from_driver, |state| {
             let attempt = |state: &mut State, claim| state.plain.provide(&mut state.arena, size, claim);
             let (block, address) = state.persist(Requester::Hook { queue: None, graph: None }, attempt)?;
             Ok((address, Source::Plain(block, context)))
@@ -38,6 +35,10 @@ impl Runtime {
             return Answer::Forward;
         }
         let Some(OnStream { mut state, lane }) = self.enter(stream) else { return Answer::Forward };
+        if let Some(pool) = state.chosen_pool {
+            drop(state);
+            return self.allocate_from_pool(size, pool, stream, from_driver);
+        }
         let State { arena, graphs, ordered, .. } = &mut *state;
         let capture = match arena.timeline.capture_status(stream) {
             CaptureStatus::None => None,
@@ -96,7 +97,9 @@ impl Locked<'_> {
         }
         let provided = match self.ordered.take(size, order.queue) {
             Some((block, address)) => Ok((address, Source::Ordered(block, order.queue))),
-            None => self.provide(size, from_driver, |state| state.grow_heap(size, order.queue)),
+            None => self.provide(size, DriverHeap::Pool(self.device.default_pool), from_driver, |state| {
+                state.grow_heap(size, order.queue)
+            }),
         };
         self.conclude(provided, size, ticket)
     }
@@ -129,6 +132,7 @@ impl Locked<'_> {
     fn provide(
         &mut self,
         size: usize,
+        heap: DriverHeap,
         from_driver: FromDriver,
         from_arena: impl FnOnce(&mut Self) -> Provided,
     ) -> Provided {
@@ -144,31 +148,11 @@ impl Locked<'_> {
                 provided => return provided,
             }
         }
-        self.provide_from_driver(size, from_driver)
-    }
-
-    #[cold]
-    fn provide_from_driver(&mut self, size: usize, from_driver: FromDriver) -> Provided {
-        let charge =
-            size.next_multiple_of(if size > LARGEST_SMALL_BLOCK { self.arena.small_page() } else { ALIGNMENT });
-        self.persist(Requester::Hook { queue: None, graph: None }, |State { arena, counters, .. }, claim| {
-            arena.admit(charge, claim)?;
-            let address = from_driver().map_err(|error| match error.code {
-                Code::OUT_OF_MEMORY => {
-                    arena.release_pool();
-                    let required = charge.saturating_add_signed(-arena.room().hard).max(1);
-                    arena.lack(required, charge.max(required), claim)
-                }
-                _ => Need::Driver(error),
-            })?;
-            arena.ledger.charge(charge, Instant::now());
-            counters.driver_bytes += charge;
-            Ok((address, Source::Driver(charge)))
-        })
+        self.provide_from_driver(size, heap, from_driver)
     }
 
     #[inline(never)]
-    fn conclude(&mut self, provided: Provided, size: usize, ticket: Option<Ticket>) -> Answer<usize> {
+    pub fn conclude(&mut self, provided: Provided, size: usize, ticket: Option<Ticket>) -> Answer<usize> {
         match provided {
             Ok((address, source)) => self.register(address, Allocation { size, source, ticket }),
             Err(failure) => Answer::Refused(self.refuse(failure, size, ticket)),
@@ -182,7 +166,7 @@ impl Locked<'_> {
             Source::Plain(..) => &mut counters.plain_allocations,
             Source::Ordered(..) => &mut counters.ordered_allocations,
             Source::Graph(..) => &mut counters.graph_allocations,
-            Source::Driver(_) => &mut counters.driver_allocations,
+            Source::Driver(..) => &mut counters.driver_allocations,
         } += 1;
         if matches!(allocation.source, Source::Ordered(..) | Source::Graph(..)) {
             pool.used += allocation.size;
@@ -193,7 +177,7 @@ impl Locked<'_> {
     }
 
     #[cold]
-    fn refuse(&mut self, failure: Failure, size: usize, ticket: Option<Ticket>) -> Code {
+    pub fn refuse(&mut self, failure: Failure, size: usize, ticket: Option<Ticket>) -> Code {
         self.void(ticket, size);
         self.counters.refusals += 1;
         tracing::warn!("{}", self.explain(failure, format_args!("allocate {}", Bytes(size))));

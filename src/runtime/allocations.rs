@@ -1,5 +1,8 @@
 //! Every live allocation of one device, by address. Ownership is kept here so that it outlives any graph.
 
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use rustc_hash::FxHashMap;
 
 use crate::arena::QueueId;
@@ -16,8 +19,8 @@ pub(super) enum Source {
     /// With the queue that it was allocated on.
     Ordered(OrderedBlock, QueueId),
     Graph(GraphBlock),
-    /// With the bytes charged to the ledger.
-    Driver(usize),
+    /// With the bytes charged to the ledger, and the context that it dies with unless it is stream-ordered.
+    Driver(usize, Option<Context>),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -33,6 +36,14 @@ pub(super) struct Allocations {
     young_addresses: [usize; YOUNG_SLOTS],
     young: [Allocation; YOUNG_SLOTS],
     old: FxHashMap<usize, Allocation>,
+    /// Buffer ids by address. Keeping order is slow, so it starts at the first question about a pointer.
+    in_order: Option<BTreeMap<usize, usize>>,
+}
+
+/// Never repeated, and far above the driver's own.
+pub(super) fn new_buffer_id() -> usize {
+    static NEXT: AtomicUsize = AtomicUsize::new(1 << 56);
+    NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
 #[inline(always)]
@@ -42,16 +53,72 @@ fn slot_of(address: usize) -> usize {
 
 impl Allocations {
     pub fn new() -> Self {
-        let filler = Allocation { size: 0, source: Source::Driver(0), ticket: None };
-        Self { young_addresses: [0; YOUNG_SLOTS], young: [filler; YOUNG_SLOTS], old: FxHashMap::default() }
+        let filler = Allocation { size: 0, source: Source::Driver(0, None), ticket: None };
+        Self {
+            young_addresses: [0; YOUNG_SLOTS],
+            young: [filler; YOUNG_SLOTS],
+            old: FxHashMap::default(),
+            in_order: None,
+        }
     }
 
     pub fn count(&self) -> usize {
         self.old.len() + self.young_addresses.iter().filter(|address| **address != 0).count()
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = (usize, &Allocation)> {
+        let young = self.young_addresses.iter().zip(&self.young).filter(|(address, _)| **address != 0);
+        young.chain(&self.old).map(|(address, allocation)| (*address, allocation))
+    }
+
+    pub fn get(&self, address: usize) -> Option<&Allocation> {
+        let slot = slot_of(address);
+        if address != 0 && self.young_addresses[slot] == address {
+            Some(&self.young[slot])
+        } else {
+            self.old.get(&address)
+        }
+    }
+
+    /// The allocation around an address, after its start and its buffer id.
+    pub fn around(&mut self, address: usize) -> Option<(usize, usize, Allocation)> {
+        if self.in_order.is_none() {
+            self.in_order = Some(self.iter().map(|(start, _)| (start, new_buffer_id())).collect());
+        }
+        let (&start, &id) = self.in_order.as_ref()?.range(..=address).next_back()?;
+        self.get(start).filter(|found| address - start < found.size).map(|found| (start, id, *found))
+    }
+
     #[inline(always)]
     pub fn insert(&mut self, address: usize, allocation: Allocation) {
+        if self.in_order.is_some() {
+            self.keep_order(address, true);
+        }
+        self.occupy_slot(address, allocation);
+    }
+
+    #[inline(always)]
+    pub fn remove(&mut self, address: usize) -> Option<&Allocation> {
+        let slot = slot_of(address);
+        if address == 0 || (self.young_addresses[slot] != address && !self.recall(address)) {
+            return None;
+        }
+        if self.in_order.is_some() {
+            self.keep_order(address, false);
+        }
+        self.young_addresses[slot] = 0;
+        Some(&self.young[slot])
+    }
+
+    #[inline(never)]
+    fn keep_order(&mut self, address: usize, live: bool) {
+        if let Some(in_order) = &mut self.in_order {
+            _ = if live { in_order.insert(address, new_buffer_id()) } else { in_order.remove(&address) };
+        }
+    }
+
+    #[inline(always)]
+    fn occupy_slot(&mut self, address: usize, allocation: Allocation) {
         let slot = slot_of(address);
         if self.young_addresses[slot] != 0 {
             self.age(slot);
@@ -64,21 +131,9 @@ impl Allocations {
         self.old.insert(self.young_addresses[slot], self.young[slot]);
     }
 
-    #[inline(always)]
-    pub fn remove(&mut self, address: usize) -> Option<&Allocation> {
-        let slot = slot_of(address);
-        if address == 0 || (self.young_addresses[slot] != address && !self.recall(address)) {
-            return None;
-        }
-        self.young_addresses[slot] = 0;
-        Some(&self.young[slot])
-    }
-
     /// Brings an old allocation back to its slot, so that `remove` has one place to read from.
     #[inline(never)]
     fn recall(&mut self, address: usize) -> bool {
-        let Some(allocation) = self.old.remove(&address) else { return false };
-        self.insert(address, allocation);
-        true
+        self.old.remove(&address).map(|allocation| self.occupy_slot(address, allocation)).is_some()
     }
 }

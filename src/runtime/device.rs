@@ -6,7 +6,9 @@ use parking_lot::{Mutex, MutexGuard, RwLock};
 use rustc_hash::FxHashMap;
 
 use super::allocations::Allocations;
+use super::peers::Peering;
 use super::settings::{Mode, Settings};
+use super::sharing::Sharing;
 use super::stats::DeviceStats;
 use crate::arena::Arena;
 use crate::driver::{Context, Driver, MemoryInfo, Ordinal, Pool};
@@ -34,6 +36,10 @@ pub(super) struct State {
     pub scratch: FxHashMap<u64, Scratch>,
     pub allocations: Allocations,
     pub pool: PoolFigures,
+    /// The pool that the program has put in the default one's place. The driver then serves `cuMemAllocAsync`.
+    pub chosen_pool: Option<Pool>,
+    pub peerings: Vec<Peering>,
+    pub sharing: Sharing,
     /// Only the counters are kept up. `Locked::stats` fills in the rest.
     pub counters: DeviceStats,
     /// Reclaim did not cure "not ready", and nothing has been mapped since. More would be in vain.
@@ -72,11 +78,15 @@ impl Device {
         let mut arena = Arena::new(driver, ordinal, context, info, settings.limits(index, info.total));
         let mapping = arena.try_mapping();
         match &mapping {
-            Ok(()) => {
-                tracing::info!(device = index, budget = %Bytes(arena.ledger.budget()), mode = ?settings.mode, "attached")
+            Ok(features) => {
+                let budget = Bytes(arena.ledger.budget());
+                tracing::info!(device = index, %budget, mode = ?settings.mode, ?features, "attached");
             }
             Err(why) => os::tell_user(format_args!("device {index} is left to the driver's own allocator: {why}")),
         }
+        let default_pool = driver.default_pool(ordinal).or_else(|_| driver.default_pool(ordinal)).ok();
+        default_pool.into_iter().for_each(|pool| arena.watch_driver_pool(pool));
+        driver.active_primary_context(ordinal).into_iter().for_each(|primary| arena.note_context(primary));
         let state = State {
             plain: PlainHeap::new(&arena),
             ordered: OrderedHeap::new(&arena),
@@ -86,19 +96,27 @@ impl Device {
             scratch: FxHashMap::default(),
             allocations: Allocations::new(),
             pool: PoolFigures::default(),
+            chosen_pool: None,
+            peerings: Vec::new(),
+            sharing: Sharing::default(),
             counters: DeviceStats::default(),
             mapping_is_stuck: false,
         };
-        Self {
+        let device = Self {
             driver,
             index,
             ordinal,
-            default_pool: driver.default_pool(ordinal).or_else(|_| driver.default_pool(ordinal)).ok(),
+            default_pool,
             serves: mapping.is_ok() && settings.mode == Mode::Arena,
-            mapping,
+            mapping: mapping.map(drop),
             capture_gate: RwLock::new(()),
             state: Mutex::new(state),
-        }
+        };
+        let mut state = device.lock();
+        state.note_current_pool();
+        let _ = state.apply_pool_access();
+        drop(state);
+        device
     }
 
     #[inline]

@@ -1,7 +1,5 @@
 //! `cuMemFree` and `cuMemFreeAsync`. Either accepts any pointer, from any thread, with any device current.
 
-use std::time::Instant;
-
 use super::allocations::{Allocation, Source};
 use super::device::{Locked, State};
 use super::streams::OnStream;
@@ -34,7 +32,7 @@ impl Runtime {
             Err(answer) => return answer,
         };
         let freed = match allocation.source {
-            Source::Driver(_) => return state.free_in_driver(address, allocation, None, to_driver),
+            Source::Driver(..) => return state.free_in_driver(address, allocation, None, to_driver),
             Source::Plain(_, context) => match state.synchronize(context) {
                 Ok(freed) => freed,
                 Err(error) => return state.restore(address, allocation, error.code),
@@ -109,7 +107,7 @@ impl Locked<'_> {
         let (short, queue) = (self.arena.is_short(), lane.queue);
         let timeline = &mut self.arena.timeline;
         let (freed, capture) = match (allocation.source, timeline.capture_status(stream)) {
-            (Source::Driver(_), _) => return self.free_in_driver(address, allocation, Some(lane), to_driver),
+            (Source::Driver(..), _) => return self.free_in_driver(address, allocation, Some(lane), to_driver),
             (_, CaptureStatus::None) => (timeline.mark(queue, short), None),
             (Source::Graph(..), _) => (timeline.mark_unsealed(queue), Some(timeline.latest_capture())),
             // A capture can free only what a capture allocated.
@@ -120,7 +118,7 @@ impl Locked<'_> {
     }
 
     #[inline(never)]
-    fn put(
+    pub fn put(
         &mut self,
         address: usize,
         allocation: Allocation,
@@ -128,10 +126,13 @@ impl Locked<'_> {
         lane: Option<Lane>,
         capture: Option<CaptureId>,
     ) {
-        let State { arena, plain, ordered, graphs, pool, counters, .. } = &mut **self;
+        let State { arena, plain, ordered, graphs, pool, sharing, .. } = &mut **self;
         let Allocation { size, source, ticket } = allocation;
         match source {
-            Source::Plain(block, _) => plain.put(arena, block, address, size, freed),
+            Source::Plain(block, _) => {
+                sharing.withdraw(address);
+                plain.put(arena, block, address, size, freed);
+            }
             Source::Ordered(block, _) => {
                 ordered.put(block, freed);
                 pool.used -= size;
@@ -142,15 +143,13 @@ impl Locked<'_> {
                 graphs.put(arena, ticket, block, Order { queue, capture }, epoch);
                 pool.used -= size;
             }
-            Source::Driver(charge) => {
-                arena.ledger.credit(charge, Instant::now());
-                counters.driver_bytes -= charge;
-            }
+            Source::Driver(charge, _) => self.refund(charge),
         }
         if let Some(ticket) = ticket {
+            let State { arena, graphs, .. } = &mut **self;
             graphs.end(&arena.timeline, ticket, size, lane);
         }
-        counters.frees += 1;
+        self.counters.frees += 1;
     }
 
     #[cold]
@@ -165,6 +164,11 @@ impl Locked<'_> {
         if !code.succeeded() {
             return self.restore(address, allocation, code);
         }
+        if let Some(Lane { queue, .. }) = lane {
+            let State { arena, .. } = &mut **self;
+            let freed = arena.timeline.mark(queue, arena.is_short());
+            arena.note_driver_free(freed);
+        }
         self.put(address, allocation, None, lane, None);
         Answer::Served(())
     }
@@ -176,7 +180,7 @@ impl Locked<'_> {
     }
 
     /// The wait that programs rely on `cuMemFree` for. It would destroy a capture, so during one it gives a mark.
-    fn synchronize(&mut self, context: Context) -> DriverResult<Option<Mark>> {
+    pub fn synchronize(&mut self, context: Context) -> DriverResult<Option<Mark>> {
         let device = self.device;
         self.unlocked(|| {
             let _no_capture_begins = device.capture_gate.read();

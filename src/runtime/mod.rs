@@ -5,33 +5,41 @@
 mod allocate;
 mod allocations;
 mod capture;
+mod contexts;
+mod counted;
 mod device;
 mod free;
 mod graphs;
+mod peers;
+mod pointers;
+mod program_pages;
 mod queries;
 mod reclaim;
 mod regions;
 mod scratch;
 pub mod settings;
+mod sharing;
 mod stats;
 mod streams;
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::{Mutex, ReentrantMutex, RwLock};
 use rustc_hash::FxHashMap;
 
 pub use graphs::GraphHandle;
+pub use pointers::{Pointer, PointerFacts, PointerKind};
 pub use regions::RegionHandle;
 pub use scratch::ScratchHandle;
 pub use stats::DeviceStats;
 
-use crate::driver::{Code, Context, Driver, DriverResult, Ordinal};
+use crate::driver::{Code, Context, Driver, DriverResult, Ordinal, Pool};
 use crate::error::{ErrorKind, Result};
-use crate::os;
+use crate::os::{self, channel::Server};
 use crate::size::DeviceSizes;
 use device::Device;
+use program_pages::ProgramPages;
 use settings::Settings;
 
 const MOST_DEVICES: usize = 64;
@@ -51,6 +59,13 @@ pub struct Runtime {
     /// One more than the highest ordinal in use.
     devices_end: AtomicUsize,
     contexts: RwLock<FxHashMap<Context, usize>>,
+    primary_turns: [ReentrantMutex<()>; MOST_DEVICES],
+    /// Set for each primary context that vramp saw start, and so knows all about.
+    primary_seen: [AtomicBool; MOST_DEVICES],
+    /// Where the memory of each pool that the program has used lies. `None` is not on a device.
+    pool_devices: Mutex<FxHashMap<Pool, Option<Ordinal>>>,
+    program_pages: Mutex<ProgramPages>,
+    ipc_server: OnceLock<Server>,
     handles: AtomicU64,
 }
 
@@ -62,8 +77,19 @@ impl Runtime {
             devices: [const { OnceLock::new() }; MOST_DEVICES],
             devices_end: AtomicUsize::new(0),
             contexts: RwLock::default(),
+            primary_turns: [const { ReentrantMutex::new(()) }; MOST_DEVICES],
+            primary_seen: [const { AtomicBool::new(false) }; MOST_DEVICES],
+            pool_devices: Mutex::default(),
+            program_pages: Mutex::default(),
+            ipc_server: OnceLock::new(),
             handles: AtomicU64::new(1),
         }
+    }
+
+    /// An empty instance for a forked child, where none of this one's memory exists and its locks may be held for ever.
+    pub fn for_child(&self) -> Self {
+        let settings = self.settings.try_lock().map_or_else(Settings::from_environment, |settings| settings.clone());
+        Self { handles: AtomicU64::new(self.handles.load(Ordering::Relaxed)), ..Self::new(self.driver, settings) }
     }
 
     /// The driver, with its original entry points.
@@ -95,6 +121,16 @@ impl Runtime {
         self.devices.get(index)?.get().map(Box::as_ref)
     }
 
+    fn device_with_ordinal(&self, ordinal: Ordinal) -> Option<&Device> {
+        self.device_at(usize::try_from(ordinal.0).ok()?)
+    }
+
+    /// A call that is forwarded escapes the cap, so one failure is not taken as final.
+    fn current_device(&self) -> Option<(Context, &Device)> {
+        let find = || self.driver.current_context().and_then(|context| Some((context, self.device_of(context).ok()?)));
+        find().or_else(find)
+    }
+
     /// The device behind a context, set up at its first use.
     fn device_of(&self, context: Context) -> Result<&Device> {
         if let Some(device) = self.contexts.read().get(&context).and_then(|index| self.device_at(*index)) {
@@ -110,8 +146,13 @@ impl Runtime {
         // Held throughout, so that a change of settings cannot miss a device being set up.
         let mut settings = self.settings.lock();
         settings.complaints.drain(..).for_each(os::tell_user);
-        let device =
-            self.devices[index].get_or_init(|| Box::new(Device::new(driver, index, ordinal, context, info, &settings)));
+        let device = self.devices[index].get_or_init(|| {
+            let device = Box::new(Device::new(driver, index, ordinal, context, info, &settings));
+            if !self.saw_primary_start(ordinal) {
+                device.lock().adopt_peerings(context, |accessor| !self.saw_primary_start(accessor));
+            }
+            device
+        });
         self.devices_end.fetch_max(index + 1, Ordering::Release);
         drop(settings);
         device.lock().arena.note_context(context);
@@ -121,7 +162,7 @@ impl Runtime {
 
     /// The device that a caller names. The program must have a context there, since vramp makes none.
     fn device_numbered(&self, ordinal: Ordinal) -> Result<&Device> {
-        if let Some(device) = usize::try_from(ordinal.0).ok().and_then(|index| self.device_at(index)) {
+        if let Some(device) = self.device_with_ordinal(ordinal) {
             return Ok(device);
         }
         let no_context =

@@ -2,14 +2,12 @@
 
 use super::Runtime;
 use super::device::{Device, Locked, State};
-use crate::driver::{MemoryInfo, Pool, PoolAttribute};
+use crate::driver::{MemoryInfo, Ordinal, Pool, PoolAttribute};
 
 impl Runtime {
     /// What `cuMemGetInfo` reports for the current context, given the driver's own figures.
     pub fn memory_info(&self, actual: MemoryInfo) -> MemoryInfo {
-        let Some(Ok(device)) = self.driver.current_context().map(|context| self.device_of(context)) else {
-            return actual;
-        };
+        let Some((_, device)) = self.current_device() else { return actual };
         let state = device.lock();
         let ledger = &state.arena.ledger;
         // Idle memory above a cap that was lowered is not free.
@@ -17,7 +15,13 @@ impl Runtime {
         MemoryInfo { free: under_cap.min(actual.free + state.idle_bytes()), total: ledger.budget() }
     }
 
-    fn device_with_pool(&self, pool: Pool) -> Option<&Device> {
+    /// What `cuDeviceTotalMem` reports, given the driver's own figure.
+    pub fn total_memory(&self, ordinal: Ordinal, actual: usize) -> usize {
+        let cap = usize::try_from(ordinal.0).ok().and_then(|index| self.settings.lock().limits(index, actual).cap);
+        cap.map_or(actual, |cap| cap.min(actual))
+    }
+
+    pub(super) fn device_with_pool(&self, pool: Pool) -> Option<&Device> {
         self.devices_in_use().find(|device| device.default_pool == Some(pool))
     }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::device::{Locked, State};
 use crate::arena::{Claim, Marks, Need, Progress, QueueId, Shortfall};
-use crate::driver::{DriverError, PoolAttribute};
+use crate::driver::DriverError;
 use crate::error::{Error, ErrorKind};
 use crate::graph::Ticket;
 use crate::size::{Bytes, MIB};
@@ -75,7 +75,7 @@ impl Locked<'_> {
     ) -> Result<T, Failure> {
         let queue = if let Requester::Hook { queue, .. } = requester { queue } else { None };
         let mut claim = Claim { queue, keep_headroom: true, can_wait: true };
-        let (mut offerings, mut last_resorts_left) = (OFFERINGS.iter(), true);
+        let (mut offerings, mut fragments_left) = (OFFERINGS.iter(), true);
         let maps_before = self.arena.counts.maps;
         let mut round = 0;
         let result = loop {
@@ -93,8 +93,8 @@ impl Locked<'_> {
                     Ok(0) if claim.keep_headroom && !matches!(requester, Requester::Fault { .. }) => {
                         claim.keep_headroom = false;
                     }
-                    Ok(0)
-                        if std::mem::take(&mut last_resorts_left) && self.try_last_resorts(requester, claim, hold) => {}
+                    Ok(0) if std::mem::take(&mut fragments_left) && self.wait_for_fragments(requester, claim, hold) => {
+                    }
                     Ok(0) => break Err(if claim.can_wait { Failure::NoRoom } else { Failure::Busy }),
                 },
                 Err(Need::Readiness(error)) => match offerings.next().filter(|_| !self.mapping_is_stuck) {
@@ -109,7 +109,7 @@ impl Locked<'_> {
             }
         };
         self.mapping_is_stuck &= result.is_err() || self.arena.counts.maps == maps_before;
-        if self.arena.pooled_bytes() > 0 {
+        if self.arena.has_pooled_pages() {
             self.arena.release_pool();
         }
         result
@@ -241,23 +241,13 @@ impl Locked<'_> {
         if saved { Ok(()) } else { Err(Failure::Callback { offset: page.offsets.start }) }
     }
 
-    /// Says whether anything changed: the driver's own pool shrank, or frees of less than a page came through.
-    fn try_last_resorts(&mut self, requester: Requester, claim: Claim, hold: bool) -> bool {
-        let trimmed = self.trim_driver_pool();
+    /// Waits for frees of less than a page, which only their own stream can use until then. Says whether any came.
+    fn wait_for_fragments(&mut self, requester: Requester, claim: Claim, hold: bool) -> bool {
         let pending: Marks = self.plain.pending_frees().chain(self.ordered.pending_frees(claim.queue)).collect();
-        let worth_waiting = claim.can_wait && !pending.is_empty() && matches!(requester, Requester::Hook { .. });
-        (worth_waiting && self.wait(&pending, hold)) || trimmed
-    }
-
-    fn trim_driver_pool(&mut self) -> bool {
-        let driver = self.device.driver;
-        let Some(pool) = self.device.default_pool.filter(|_| !self.arena.timeline.is_capturing()) else { return false };
-        let trim = || {
-            let idle = driver.pool_attribute(pool, PoolAttribute::Reserved)?
-                > driver.pool_attribute(pool, PoolAttribute::Used)?;
-            if idle { driver.trim_pool(pool, 0).map(|()| true) } else { Ok(false) }
-        };
-        driver.relaxed(trim).unwrap_or(false)
+        claim.can_wait
+            && !pending.is_empty()
+            && matches!(requester, Requester::Hook { .. })
+            && self.wait(&pending, hold)
     }
 
     /// Returns up to `bytes` to the driver, and says whether that or waiting may have helped.

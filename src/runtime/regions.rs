@@ -101,6 +101,10 @@ impl Runtime {
     pub fn unpin(&self, handle: RegionHandle, offset: usize, size: usize, streams: &[Stream]) -> Result<()> {
         let keys: Result<smallvec::SmallVec<[StreamKey; 4]>> =
             streams.iter().map(|s| self.key_of(s.or(Stream::LEGACY))).collect();
+        if streams.is_empty() {
+            // The caller's context may be one that has never allocated.
+            self.current_device();
+        }
         let (keys, mut state) = (keys?, self.lock_for_change(handle)?);
         let range = state.checked_range(handle, offset, size)?;
         if !state.region(handle)?.is_pinned(&range) {

@@ -105,6 +105,11 @@ impl Regions {
         self.ordered.iter().map(|(_, region)| region)
     }
 
+    /// Changes every signature.
+    pub fn invalidate(&mut self) {
+        self.ordered.iter_mut().for_each(|(_, region)| region.invalidate(&(0..region.size())));
+    }
+
     /// Moves a region to the top and lifts its watermark.
     pub fn prioritize(&mut self, id: u64) -> Option<()> {
         let mut region = self.remove(id)?;

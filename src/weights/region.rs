@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustc_hash::FxHashMap;
 
-use crate::arena::{Arena, Claim, Marks, Need, PageId};
+use crate::arena::{Arena, Claim, Marks, Need, PageId, Usage};
 
 /// Saves `length` bytes at `offset` before their page is evicted, and says whether it managed to.
 pub type PageOutCallback = Arc<dyn Fn(usize, usize) -> bool + Send + Sync>;
@@ -104,6 +104,10 @@ impl Region {
         self.size
     }
 
+    pub fn base(&self) -> usize {
+        self.addresses.start
+    }
+
     pub fn resident_bytes(&self) -> usize {
         self.resident_bytes
     }
@@ -139,7 +143,7 @@ impl Region {
         let absent: Vec<usize> = pages.clone().filter(|&index| self.slots[index].page.is_none()).collect();
         if !absent.is_empty() {
             let ranges: Vec<_> = absent.iter().map(|&index| self.page_addresses(index)).collect();
-            let backing = arena.back(&ranges, claim)?;
+            let backing = arena.back(&ranges, Usage::Fixed, claim)?;
             let generation = NEXT_GENERATION.fetch_add(1, Ordering::Relaxed);
             for (index, page) in absent.into_iter().zip(backing) {
                 self.resident_bytes += self.page_bytes(index);

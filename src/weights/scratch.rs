@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::arena::{Arena, Claim, Marks, Need, PageId};
+use crate::arena::{Arena, Claim, Marks, Need, PageId, Usage};
 
 pub struct Scratch {
     addresses: Range<usize>,
@@ -35,7 +35,7 @@ impl Scratch {
         let size = size.next_multiple_of(arena.small_page());
         if size > self.backed {
             let range = self.base() + self.backed..self.base() + size;
-            self.pages.extend(arena.back_evenly(range, arena.large_page(), claim)?);
+            self.pages.extend(arena.back_evenly(range, arena.large_page(), Usage::Fixed, claim)?);
             self.backed = size;
         }
         Ok(())

@@ -39,7 +39,6 @@ pub struct Allocation {
     pub origin: Origin,
     pub backing: Backing,
     pub buffer_id: Id,
-    pub sync_memops: bool,
     /// The queue that holds its free.
     pub freed_in: Option<Id>,
 }
@@ -67,7 +66,7 @@ impl Origin {
 
 impl Allocation {
     pub fn new(size: usize, device: usize, context: Option<Id>, origin: Origin, backing: Backing) -> Self {
-        Self { size, device, context, origin, backing, buffer_id: new_id(), sync_memops: false, freed_in: None }
+        Self { size, device, context, origin, backing, buffer_id: new_id(), freed_in: None }
     }
 
     fn footprint(&self) -> usize {

@@ -36,7 +36,6 @@ struct Facts {
     memory_type: u32,
     device_pointer: usize,
     host_pointer: usize,
-    sync_memops: bool,
     buffer_id: Id,
     is_managed: bool,
     device: Option<usize>,
@@ -59,7 +58,6 @@ impl Facts {
             MEMORY_TYPE => narrow(self.memory_type),
             DEVICE_POINTER => wide(self.device_pointer),
             HOST_POINTER => wide(self.host_pointer),
-            SYNC_MEMOPS => narrow(self.sync_memops.into()),
             BUFFER_ID | BLOCK_ID => wide(self.buffer_id),
             IS_MANAGED => narrow(self.is_managed.into()),
             DEVICE_ORDINAL => match self.device {
@@ -69,7 +67,7 @@ impl Facts {
             IS_LEGACY_IPC_CAPABLE => narrow(self.is_legacy_ipc_capable.into()),
             RANGE_START => wide(self.range.0),
             RANGE_SIZE => wide(self.range.1),
-            MAPPED => narrow((self.memory_type != 0).into()),
+            MAPPED | SYNC_MEMOPS => narrow((self.memory_type != 0).into()),
             ALLOWED_HANDLE_TYPES => wide(self.handle_types as usize),
             IS_RDMA_CAPABLE => narrow(self.is_rdma_capable.into()),
             ACCESS_FLAGS => narrow(self.access),
@@ -95,7 +93,6 @@ impl Sim {
             memory_type: if on_host { HOST_MEMORY } else { DEVICE_MEMORY },
             device_pointer: address,
             host_pointer: if on_host || is_managed { address } else { 0 },
-            sync_memops: allocation.sync_memops,
             buffer_id: allocation.buffer_id,
             is_managed,
             device: Some(allocation.device),
@@ -149,7 +146,6 @@ pub fn get_attributes(sim: &mut Sim, count: u32, attributes: Ptr<u32>, outs: Ptr
 pub fn set_attribute(sim: &mut Sim, value: Ptr<u32>, attribute: u32, address: usize) -> Result {
     ensure(attribute == SYNC_MEMOPS, INVALID_VALUE)?;
     ensure(sim.vmm.mapping_containing(address).is_none(), NOT_SUPPORTED)?;
-    let (base, _) = sim.linear.containing(address).ok_or(INVALID_VALUE)?;
-    sim.linear.allocations.get_mut(&base).ok_or(INVALID_VALUE)?.sync_memops = value.read()? != 0;
-    Ok(())
+    sim.linear.containing(address).ok_or(INVALID_VALUE)?;
+    value.read().map(drop)
 }

@@ -1,0 +1,63 @@
+//! Which other devices may touch each mapping.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use super::Arena;
+use crate::driver::{DriverResult, Grant};
+
+/// What a mapping stands in for, which decides who may touch it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Usage {
+    /// `cuMemAlloc` memory, which other processes and network cards may be given too.
+    Plain,
+    /// Stream-ordered memory, which follows the default pool's access list.
+    Pooled,
+    /// Regions and scratch buffers. They follow peer access, as plain memory does.
+    Fixed,
+}
+
+impl Usage {
+    fn list(self) -> usize {
+        usize::from(self == Self::Pooled)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Access {
+    peers: [Vec<Grant>; 2],
+    /// Every accessible mapping by its start, with its end.
+    mapped: BTreeMap<usize, (usize, Usage)>,
+}
+
+impl Access {
+    pub fn note_mapped(&mut self, ranges: &[Range<usize>], usage: Usage) {
+        self.mapped.extend(ranges.iter().map(|range| (range.start, (range.end, usage))));
+    }
+
+    pub fn note_unmapped(&mut self, range: Range<usize>) {
+        self.mapped.extract_if(range, |_, _| true).for_each(drop);
+    }
+}
+
+impl Arena {
+    pub(super) fn grants(&self, usage: Usage) -> SmallVec<[Grant; 1]> {
+        self.access.peers[usage.list()].iter().copied().chain([Grant::read_write(self.device)]).collect()
+    }
+
+    /// Replaces the other devices' rights, for present and future mappings.
+    pub fn set_peers(&mut self, usage: Usage, peers: Vec<Grant>) -> DriverResult {
+        let old = std::mem::replace(&mut self.access.peers[usage.list()], peers.clone());
+        let gone = old.iter().filter(|old| peers.iter().all(|new| new.location != old.location));
+        let added = peers.iter().filter(|new| !old.contains(new)).copied();
+        let changes: Vec<_> = gone.map(|grant| grant.revoked()).chain(added).collect();
+        let affected = self.access.mapped.iter().filter(|(_, (_, held))| held.list() == usage.list());
+        let apply = |(start, (end, _)): (&usize, &(usize, Usage))| {
+            let set = || self.driver.set_access(*start, end - start, &changes);
+            set().or_else(|_| set())
+        };
+        if changes.is_empty() { Ok(()) } else { affected.map(apply).fold(Ok(()), Result::and) }
+    }
+}

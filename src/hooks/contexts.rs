@@ -1,0 +1,60 @@
+//! The hooks that follow the lives of contexts, and their access to each other.
+
+use super::guarded;
+use crate::driver::table::invoke;
+use crate::driver::{Code, Context, Ordinal};
+
+/// Defines hooks that wrap the original call in a method of the runtime. Each is named after its entry point.
+macro_rules! ending_hooks {
+    ($($name:ident($type:ty) = $method:ident($($extra:expr),*);)*) => {$(
+        pub extern "C" fn $name(subject: $type) -> Code {
+            guarded(|runtime| {
+                // SAFETY: the argument is the caller's.
+                let original = || unsafe { invoke!(runtime.driver().table.$name, subject) };
+                runtime.$method(subject, $($extra,)* original)
+            })
+        }
+    )*};
+}
+
+ending_hooks! {
+    context_destroy(Context) = destroy_context();
+    context_destroy_v1(Context) = destroy_context();
+    primary_release(Ordinal) = end_primary(false);
+    primary_release_v1(Ordinal) = end_primary(false);
+    primary_reset(Ordinal) = end_primary(true);
+    primary_reset_v1(Ordinal) = end_primary(true);
+}
+
+pub unsafe extern "C" fn primary_retain(out: *mut Context, device: Ordinal) -> Code {
+    guarded(|runtime| {
+        // SAFETY: the arguments are the caller's, and the output is read only once the driver has written it.
+        runtime.retain_primary(device, || unsafe {
+            let code = invoke!(runtime.driver().table.primary_retain, out, device);
+            (code, if code.succeeded() { out.read() } else { Context::default() })
+        })
+    })
+}
+
+pub extern "C" fn enable_peer(owner: Context, flags: u32) -> Code {
+    guarded(|runtime| {
+        // SAFETY: the arguments are the caller's.
+        let code = unsafe { invoke!(runtime.driver().table.enable_peer, owner, flags) };
+        if !code.succeeded() {
+            return code;
+        }
+        let code = runtime.note_peer_access(owner, true);
+        if !code.succeeded() {
+            let _ = disable_peer(owner);
+        }
+        code
+    })
+}
+
+pub extern "C" fn disable_peer(owner: Context) -> Code {
+    guarded(|runtime| {
+        // SAFETY: the argument is the caller's.
+        let code = unsafe { invoke!(runtime.driver().table.disable_peer, owner) };
+        if code.succeeded() { runtime.note_peer_access(owner, false) } else { code }
+    })
+}

@@ -1,0 +1,97 @@
+//! The end of a context, which takes its plain memory, streams and events with it.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::Runtime;
+use super::allocations::Source;
+use super::device::{Locked, State};
+use crate::driver::{Code, Context, Ordinal};
+
+impl Runtime {
+    pub fn destroy_context(&self, context: Context, destroy: impl FnOnce() -> Code) -> Code {
+        self.close_context(context, destroy, Code::succeeded)
+    }
+
+    /// A primary context comes back under the same handle, so that must wait until its old life is off the books.
+    fn one_at_a_time(&self, ordinal: Ordinal, change: impl FnOnce() -> Code) -> Code {
+        let _turn =
+            usize::try_from(ordinal.0).ok().and_then(|index| self.primary_turns.get(index)).map(|turn| turn.lock());
+        change()
+    }
+
+    fn seen_flag(&self, ordinal: Ordinal) -> Option<&AtomicBool> {
+        self.primary_seen.get(usize::try_from(ordinal.0).ok()?)
+    }
+
+    pub(super) fn saw_primary_start(&self, ordinal: Ordinal) -> bool {
+        self.seen_flag(ordinal).is_some_and(|seen| seen.load(Ordering::Relaxed))
+    }
+
+    /// `retain` also gives the context.
+    pub fn retain_primary(&self, ordinal: Ordinal, retain: impl FnOnce() -> (Code, Context)) -> Code {
+        self.one_at_a_time(ordinal, || {
+            if let Some(seen) = self.seen_flag(ordinal).filter(|seen| !seen.load(Ordering::Relaxed)) {
+                seen.store(self.driver.primary_is_active(ordinal) == Ok(false), Ordering::Relaxed);
+            }
+            let (code, context) = retain();
+            if let Some(device) = self.device_with_ordinal(ordinal).filter(|_| code.succeeded()) {
+                device.lock().arena.note_context(context);
+            }
+            code
+        })
+    }
+
+    /// For a reset, and for a release, which resets if it is the last.
+    pub fn end_primary(&self, ordinal: Ordinal, always_resets: bool, call: impl FnOnce() -> Code) -> Code {
+        self.one_at_a_time(ordinal, || {
+            let context = self.devices_in_use().next().and_then(|_| self.driver.active_primary_context(ordinal));
+            let Some(context) = context else { return call() };
+            let is_gone =
+                |code: Code| (always_resets && code.succeeded()) || self.driver.primary_is_active(ordinal) == Ok(false);
+            self.close_context(context, call, is_gone)
+        })
+    }
+
+    /// No lock is held during the call, since the libraries that the driver notifies free memory from inside it.
+    fn close_context(&self, context: Context, call: impl FnOnce() -> Code, is_gone: impl FnOnce(Code) -> bool) -> Code {
+        self.devices_in_use().for_each(|device| device.lock().arena.timeline.begin_closing(context));
+        let code = call();
+        let is_gone = is_gone(code);
+        if is_gone {
+            self.contexts.write().remove(&context);
+        }
+        for mut state in self.devices_in_use().map(|device| device.lock()) {
+            state.arena.timeline.end_closing(context);
+            if is_gone {
+                state.forget_context(context);
+            }
+        }
+        code
+    }
+}
+
+impl Locked<'_> {
+    fn forget_context(&mut self, context: Context) {
+        let was_here = self.arena.forget_context(context);
+        self.forget_peerings(context);
+        if !was_here {
+            return;
+        }
+        let dies =
+            |source| matches!(source, Source::Plain(_, owner) | Source::Driver(_, Some(owner)) if owner == context);
+        let doomed = self.allocations.iter().filter(|(_, allocation)| dies(allocation.source));
+        for (address, allocation) in doomed.map(|(address, allocation)| (address, *allocation)).collect::<Vec<_>>() {
+            self.allocations.remove(address);
+            self.put(address, allocation, None, None, None);
+        }
+        let State { arena, plain, ordered, regions, sharing, .. } = &mut **self;
+        sharing.close_imports_of(arena, context);
+        plain.shed(arena, usize::MAX);
+        if !arena.has_context() {
+            // Uploads that were queued may never have run.
+            regions.invalidate();
+            ordered.shed(arena, usize::MAX, None);
+        }
+        arena.release_pool();
+    }
+}

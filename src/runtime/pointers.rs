@@ -1,0 +1,68 @@
+//! What a pointer query should say of an address in the arena.
+
+use std::ops::Range;
+
+use super::Runtime;
+use super::allocations::Source;
+use super::device::Locked;
+use crate::driver::{Context, Ordinal, Pool};
+
+pub enum Pointer {
+    /// The driver knows best.
+    Foreign,
+    /// It may be mapped, but nothing is allocated there.
+    Dead,
+    Live(PointerFacts),
+}
+
+pub struct PointerFacts {
+    pub range: Range<usize>,
+    pub kind: PointerKind,
+}
+
+#[derive(Clone, Copy)]
+pub enum PointerKind {
+    Plain {
+        buffer_id: usize,
+        context: Context,
+        exportable: bool,
+    },
+    Pooled {
+        buffer_id: usize,
+        pool: Pool,
+    },
+    /// A region or a scratch buffer, which is device memory whether or not it has a page now.
+    Fixed {
+        device: Ordinal,
+    },
+}
+
+impl Runtime {
+    pub fn describe(&self, address: usize) -> Pointer {
+        let owner = self.devices_in_use().map(|device| device.lock()).find(|state| state.arena.owns_address(address));
+        owner.map_or(Pointer::Foreign, |mut state| state.facts(address).map_or(Pointer::Dead, Pointer::Live))
+    }
+}
+
+impl Locked<'_> {
+    fn facts(&mut self, address: usize) -> Option<PointerFacts> {
+        let regions = self.regions.iter().map(|region| (region.base(), region.size()));
+        let mut fixed = regions.chain(self.scratch.values().map(|scratch| (scratch.base(), scratch.capacity())));
+        if let Some((base, size)) = fixed.find(|(base, size)| (*base..base + size).contains(&address)) {
+            return Some(PointerFacts {
+                range: base..base + size,
+                kind: PointerKind::Fixed { device: self.device.ordinal },
+            });
+        }
+        drop(fixed);
+        if let Some(facts) = self.sharing.import_facts(address) {
+            return Some(facts);
+        }
+        let (start, buffer_id, allocation) = self.allocations.around(address)?;
+        let kind = match allocation.source {
+            Source::Plain(_, context) => PointerKind::Plain { buffer_id, context, exportable: self.arena.can_export() },
+            _ => PointerKind::Pooled { buffer_id, pool: self.device.default_pool.unwrap_or_default() },
+        };
+        Some(PointerFacts { range: start..start + allocation.size, kind })
+    }
+}
