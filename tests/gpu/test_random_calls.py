@@ -1,0 +1,21 @@
+"""The differential test on the real driver."""
+
+import os
+
+import pytest
+from transcripts import check_both_modes, needs_cuda_bindings
+
+pytestmark = needs_cuda_bindings
+
+SEEDS = int(os.environ.get("VRAMP_TEST_SEEDS", 10))
+# Making a context takes up to a second.
+SEEDS_FOR_EACH_RENEWAL = 5
+
+
+@pytest.mark.parametrize("per_thread", [0, 1], ids=["legacy", "per-thread"])
+def test_random_calls_get_the_bare_drivers_answers(per_thread):
+    check_both_modes(range(per_thread, 2 * SEEDS, 2), CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM=per_thread)
+
+
+def test_random_calls_across_destroyed_and_reset_contexts():
+    check_both_modes(["--renew-contexts", *range(max(SEEDS // SEEDS_FOR_EACH_RENEWAL, 1))])

@@ -1,0 +1,75 @@
+import argparse
+
+import cuda_driver
+
+from . import __doc__ as description
+from . import allocation, capture, contexts, mapping, pointers, pools, work
+from .transcript import Named, note, require
+from .world import Kind, World
+
+TOPICS = (allocation, capture, contexts, mapping, pointers, pools, work)
+WEIGHTS = {action: weight for topic in TOPICS for action, weight in topic.ACTIONS.items()}
+MOST_DEVICES = 2
+
+
+def plan(world, steps, renew_contexts):
+    actions = world.random.choices(list(WEIGHTS), list(WEIGHTS.values()), k=steps)
+    if renew_contexts:
+        created, destroyed = sorted(world.random.sample(range(steps), 2))
+        actions[created], actions[destroyed] = contexts.create_context, contexts.destroy_context
+        actions.insert(world.random.randrange(steps), contexts.reset_primary_context)
+    return actions
+
+
+def check_and_free_everything(world):
+    world.make_current(world.contexts[0])
+    for block in list(world.blocks):
+        world.read(block)
+        if block.kind is Kind.MAPPED:
+            mapping.unmap(world, block)
+        else:
+            require("cuMemFree", block)
+            world.forget_block(block)
+    pools.restore_pools(world)
+    world.settle_all()
+    for context in world.contexts:
+        for peer in list(context.peers):
+            contexts.disable_peer_access(world, context, peer)
+        with world.inside(context):
+            for stream in context.streams:
+                if stream.created:
+                    require("cuStreamDestroy", stream)
+            require("cuMemFreeHost", Named("samples", context.samples))
+    world.make_current(None)
+
+
+def play(seed, primaries, steps, renew_contexts):
+    """Returns the handles of the primary contexts, for the next sequence."""
+    print(f"seed {seed}")
+    world = World(seed, len(primaries))
+    for device, handle in enumerate(primaries):
+        world.add_context(handle, device, primary=True)
+    world.make_current(world.contexts[0])
+    for action in plan(world, steps, renew_contexts):
+        action(world)
+    check_and_free_everything(world)
+    return [context.value for context in sorted(world.contexts, key=lambda context: context.device)]
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m differential", description=description)
+    parser.add_argument("seeds", type=int, nargs="+")
+    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--renew-contexts", action="store_true", help="make, destroy and reset one in each sequence")
+    options = parser.parse_args()
+
+    require("cuInit", 0)
+    devices = range(min(require("cuDeviceGetCount"), MOST_DEVICES))
+    primaries = [require("cuDevicePrimaryCtxRetain", device) for device in devices]
+    for seed in options.seeds:
+        primaries = play(seed, primaries, options.steps, options.renew_contexts)
+    if simulator := cuda_driver.Driver().simulator:
+        note("violations and lost captures", f"{simulator['violations']} {simulator['lost_captures']}")
+
+
+main()
