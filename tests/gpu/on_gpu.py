@@ -1,5 +1,6 @@
 """Runs the programs beside this file, on the bare driver and under vramp."""
 
+import importlib.util
 import json
 import sys
 import tempfile
@@ -7,10 +8,25 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import support
 
 PROGRAMS = Path(__file__).with_name("programs")
-ALLOCATORS = ("backend:native", "backend:cudaMallocAsync")
+# PyTorch's allocator settings, and the statistic that counts the calls of each.
+ALLOCATORS = {
+    "native": SimpleNamespace(setting="backend:native", counter="plain_allocations"),
+    "async": SimpleNamespace(setting="backend:cudaMallocAsync", counter="ordered_allocations"),
+    "expandable": SimpleNamespace(setting="expandable_segments:True", counter="driver_allocations"),
+}
+
+
+def needs(package):
+    """It does not import the package, which would take seconds in every test process."""
+    return pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"{package} is not installed")
+
+
+def allocator(name):
+    return {"PYTORCH_CUDA_ALLOC_CONF": ALLOCATORS[name].setting}
 
 
 def program(name, *arguments):
@@ -32,8 +48,10 @@ def under_vramp(command, *options, **variables):
 
 
 def both_ways(command, *options, **variables):
+    """`stats` is that of the process that held the most memory."""
     with ThreadPoolExecutor() as threads:
         bare = threads.submit(result, command, **variables)
         served, stats = under_vramp(command, *options, **variables)
         assert stats and all(process["driver_fallbacks"] == 0 for process in stats)
-        return SimpleNamespace(bare=bare.result(), served=served, stats=stats[0], processes=stats)
+        largest = max(stats, key=lambda process: process["peak_held_bytes"])
+        return SimpleNamespace(bare=bare.result(), served=served, stats=largest, processes=stats)

@@ -1,8 +1,8 @@
 import sys
 
 import pytest
-from on_gpu import PROGRAMS, both_ways
-from support import COMMAND, LIBRARY, ROOT, compile_c, output, tool
+from on_gpu import PROGRAMS, both_ways, under_vramp
+from support import COMMAND, LIBRARY, MIB, ROOT, compile_c, output, tool
 
 
 @pytest.mark.parametrize("default_stream", ["legacy", "per-thread"])
@@ -12,6 +12,20 @@ def test_a_statically_linked_runtime_is_served(tmp_path, default_stream):
     runs = both_ways([tmp_path / "program"])
     assert runs.served == runs.bare
     assert (runs.stats["plain_allocations"], runs.stats["ordered_allocations"], runs.stats["frees"]) == (41, 40, 80)
+
+
+def test_a_program_that_allocates_as_ggml_does_is_served_and_capped(tmp_path):
+    output(tool("nvcc"), "-arch=native", PROGRAMS / "ggml_style.cu", "-lcuda", "-o", tmp_path / "program")
+    runs = both_ways([tmp_path / "program"])
+    assert runs.served == runs.bare
+    assert runs.bare["pool_mib"] == [1024] * 3
+    assert runs.stats["plain_allocations"] == 7
+    assert 2048 * MIB <= runs.stats["peak_held_bytes"] < 2100 * MIB
+
+    # Each round has as much room as the first, so unmapping and the reset gave everything back.
+    capped, [stats] = under_vramp([tmp_path / "program"], "--max-vram", "1500M")
+    assert capped == {"sums": runs.bare["sums"], "pool_mib": [448] * 3, "total_mib": 1500}
+    assert stats["peak_held_bytes"] <= 1500 * MIB
 
 
 def test_the_demo_uses_the_gpu():

@@ -1,16 +1,12 @@
 """Ordinary PyTorch work, made deterministic. It prints a digest of each result, and knows nothing of vramp."""
 
-import hashlib
 import json
 import os
 
 os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
 import torch
+from digests import digest
 from torch import nn
-
-
-def digest(*tensors):
-    return hashlib.sha256(b"".join(tensor.detach().float().cpu().numpy().tobytes() for tensor in tensors)).hexdigest()
 
 
 def transformer():
