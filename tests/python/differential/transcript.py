@@ -1,6 +1,5 @@
 """Makes driver calls, and prints one line for each that holds no address or handle."""
 
-import enum
 from dataclasses import dataclass
 
 from cuda.bindings import driver as cu
@@ -17,7 +16,7 @@ class Named:
 
 
 def show(argument):
-    return argument.name if isinstance(argument, Named | enum.Enum) else str(argument)
+    return getattr(argument, "name", str(argument))
 
 
 def ask(function, *arguments, describe=None):
