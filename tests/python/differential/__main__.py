@@ -51,6 +51,10 @@ def play(seed, primaries, steps, renew_contexts):
         world.add_context(handle, device, primary=True)
     world.make_current(world.contexts[0])
     for action in plan(world, steps, renew_contexts):
+        # A sequence cannot go on without their calls, and CUDA does not promise that those work with no context.
+        needs_context = action in mapping.ACTIONS or action in pools.ACTIONS
+        if needs_context and not world.current:
+            world.make_current(world.pick(world.contexts))
         action(world)
     check_and_free_everything(world)
     return [context.value for context in sorted(world.contexts, key=lambda context: context.device)]
