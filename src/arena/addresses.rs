@@ -60,9 +60,22 @@ impl AddressSpace {
                     return Ok(());
                 }
                 Err(_) if piece > size => piece = (piece / 2).next_multiple_of(self.alignment).max(size),
+                Err(_) if self.free_empty_pieces() => {}
                 Err(error) => return Err(error),
             }
         }
+    }
+
+    /// Gives back the outsize pieces that are unused: only as a last resort, since some drivers wear out when addresses come and go. Says whether any went.
+    fn free_empty_pieces(&mut self) -> bool {
+        let is_freed = |start: &usize, size: &mut usize| {
+            *size > PREFERRED_PIECE
+                && self.free_by_start.get(start) == Some(size)
+                && self.driver.free_addresses(*start, *size).is_ok()
+        };
+        let freed: Vec<_> = self.pieces.extract_if(.., is_freed).collect();
+        freed.iter().for_each(|(start, size)| self.remove(*start, *size));
+        !freed.is_empty()
     }
 
     pub fn put(&mut self, range: Range<usize>) {

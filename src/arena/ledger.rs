@@ -113,13 +113,18 @@ impl Ledger {
         self.foreign = self.foreign.saturating_sub(bytes);
     }
 
+    /// What the device has beyond the headroom, whatever the cap.
+    pub fn spare_on_device(&self) -> isize {
+        self.total.cast_signed() - (self.foreign + self.held + self.limits.headroom.min(self.total)).cast_signed()
+    }
+
     pub fn room(&self) -> Room {
         let under_cap = self.budget().cast_signed() - self.held.cast_signed();
         let on_device = self.total.cast_signed() - (self.foreign + self.held).cast_signed();
         Room {
             // When the estimate and the driver disagree, the driver gets the chance to refuse.
             hard: under_cap.min(on_device.max(self.last_free_reading.cast_signed())),
-            soft: under_cap.min(on_device - self.limits.headroom.min(self.total).cast_signed()),
+            soft: under_cap.min(self.spare_on_device()),
         }
     }
 }

@@ -27,7 +27,7 @@ pub struct StreamKey {
     thread: Option<ThreadToken>,
 }
 
-/// The key of a queue whose context is gone, and of a capture whose stream is unknown.
+/// The key of a queue whose context is gone.
 const NO_STREAM: StreamKey = StreamKey { context: Context(0), stream: Stream::NULL, thread: None };
 
 impl StreamKey {
@@ -124,6 +124,8 @@ struct Queue {
     key: StreamKey,
     /// False once the stream is gone. The slot is reused when its work is done, and its epochs carry on.
     open: bool,
+    /// Threads that hold its id while they wait with the lock let go.
+    waiters: usize,
     epoch: u64,
     done: u64,
     /// Whether the current epoch has been marked, so that an event is owed.
@@ -142,7 +144,7 @@ impl Queue {
     }
 
     fn is_idle(&self) -> bool {
-        !self.owed && self.checkpoints.is_empty()
+        !self.owed && self.checkpoints.is_empty() && self.waiters == 0
     }
 }
 
@@ -154,7 +156,7 @@ pub struct Timeline {
     closings: u64,
     /// Contexts that some thread may be destroying, whose streams and events must be left alone meanwhile.
     closing: Vec<Context>,
-    captures: Vec<StreamKey>,
+    open_captures: usize,
     latest_capture: CaptureId,
 }
 
@@ -168,7 +170,7 @@ impl Timeline {
             openings: 0,
             closings: 0,
             closing: Vec::new(),
-            captures: Vec::new(),
+            open_captures: 0,
             latest_capture: CaptureId(NonZeroU32::MIN),
         }
     }
@@ -228,6 +230,7 @@ impl Timeline {
             None => self.queues.push(Queue {
                 key,
                 open: true,
+                waiters: 0,
                 epoch: 1,
                 done: 0,
                 owed: false,
@@ -247,7 +250,15 @@ impl Timeline {
             self.closings += 1;
             self.by_key.remove(&self.queues[index].key);
         }
-        self.captures.retain(|capture| capture.stream != stream);
+    }
+
+    /// Keeps the id from passing to another stream, until `end_waiting`.
+    pub fn begin_waiting(&mut self, id: QueueId) {
+        self.queues[id.index()].waiters += 1;
+    }
+
+    pub fn end_waiting(&mut self, id: QueueId) {
+        self.queues[id.index()].waiters -= 1;
     }
 
     pub fn is_closing(&self, context: Context) -> bool {
@@ -271,7 +282,6 @@ impl Timeline {
             queue.finish();
         }
         self.by_key.retain(|key, _| key.context != context);
-        self.captures.retain(|capture| capture.context != context);
         self.closings += 1;
     }
 
@@ -439,10 +449,10 @@ impl Timeline {
         Ok(())
     }
 
-    /// Whether any capture is open on the device.
+    /// Whether any capture is open.
     #[inline(always)]
     pub fn is_capturing(&self) -> bool {
-        !self.captures.is_empty()
+        self.open_captures > 0
     }
 
     /// The capture state of a stream that the caller is using.
@@ -456,28 +466,17 @@ impl Timeline {
         self.latest_capture
     }
 
-    /// Call before a capture begins: it is the last chance to record the events that are owed.
-    pub fn begin_capture(&mut self, key: StreamKey) {
-        for id in (0..self.queues.len()).map(QueueId::at) {
-            let _ = self.seal_late(id);
+    /// Call before a capture begins, which is the last chance to record the events that are owed, and after one ends.
+    pub fn set_open_captures(&mut self, count: usize) {
+        if count > self.open_captures {
+            (0..self.queues.len()).for_each(|index| _ = self.seal_late(QueueId::at(index)));
+            self.latest_capture.0 = self.latest_capture.0.checked_add(1).unwrap_or(NonZeroU32::MIN);
         }
-        self.captures.push(key);
-        self.latest_capture.0 = self.latest_capture.0.checked_add(1).unwrap_or(NonZeroU32::MIN);
-    }
-
-    /// Undoes one `begin_capture`, which the driver refused.
-    pub fn cancel_capture(&mut self, key: StreamKey) {
-        if let Some(index) = self.captures.iter().position(|capture| *capture == key) {
-            self.captures.swap_remove(index);
-        }
+        self.open_captures = count;
     }
 
     /// Notes a capture that began before vramp was loaded. Its first stream is unknown, so any ending ends it.
     pub fn adopt_capture(&mut self) {
-        self.captures.push(NO_STREAM);
-    }
-
-    pub fn end_capture(&mut self, key: StreamKey) {
-        self.captures.retain(|capture| ![key, NO_STREAM].contains(capture));
+        self.open_captures = 1;
     }
 }

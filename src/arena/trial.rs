@@ -15,10 +15,11 @@ impl Arena {
         let PageFeatures { exportable, rdma } = self.driver.advertised_features(self.device);
         let mut candidates = vec![(exportable, rdma), (exportable, false), (false, rdma), (false, false)];
         candidates.dedup();
-        candidates.into_iter().fold(Err(String::new()), |outcome, (exportable, rdma)| {
-            let features = PageFeatures { exportable, rdma };
-            outcome.or_else(|_| self.map_one_page(features)).or_else(|_| self.map_one_page(features))
-        })
+        let mut outcome = Err(String::new());
+        for features in candidates.into_iter().map(|(exportable, rdma)| PageFeatures { exportable, rdma }) {
+            outcome = outcome.or_else(|_| self.map_one_page(features)).or_else(|_| self.map_one_page(features));
+        }
+        outcome
     }
 
     fn map_one_page(&mut self, features: PageFeatures) -> Result<PageFeatures, String> {

@@ -119,6 +119,11 @@ impl Driver {
         Ok(address)
     }
 
+    pub fn free_addresses(&self, address: usize, size: usize) -> DriverResult {
+        // SAFETY: the driver checks the range.
+        unsafe { call!(self.table.address_free, address, size) }
+    }
+
     pub fn create_page(&self, device: Ordinal, size: usize, features: PageFeatures) -> DriverResult<MemoryHandle> {
         let mut handle = MemoryHandle::default();
         // SAFETY: both pointers are to values that outlive the call.

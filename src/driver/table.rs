@@ -88,7 +88,6 @@ entry_points! {
     primary_release_v1 = "cuDevicePrimaryCtxRelease"(Ordinal);
     primary_reset = "cuDevicePrimaryCtxReset_v2"(Ordinal);
     primary_reset_v1 = "cuDevicePrimaryCtxReset"(Ordinal);
-    context_create = "cuCtxCreate_v2"(*mut Context, u32, Ordinal);
     context_destroy = "cuCtxDestroy_v2"(Context);
     context_destroy_v1 = "cuCtxDestroy"(Context);
     enable_peer = "cuCtxEnablePeerAccess"(Context, u32);
@@ -116,7 +115,6 @@ entry_points! {
     current_pool = "cuDeviceGetMemPool"(*mut Pool, Ordinal);
     set_current_pool = "cuDeviceSetMemPool"(Ordinal, Pool);
     set_location_pool = "cuMemSetMemPool"(*mut Location, u32, Pool);
-    pool_create = "cuMemPoolCreate"(*mut Pool, *const c_void);
     pool_destroy = "cuMemPoolDestroy"(Pool);
     pool_get_access = "cuMemPoolGetAccess"(*mut u32, Pool, *const Location);
     pool_set_access = "cuMemPoolSetAccess"(Pool, *const Grant, usize);
@@ -126,6 +124,7 @@ entry_points! {
 
     granularity = "cuMemGetAllocationGranularity"(*mut usize, *const CUmemAllocationProp, u32);
     address_reserve = "cuMemAddressReserve"(*mut usize, usize, usize, usize, u64);
+    address_free = "cuMemAddressFree"(usize, usize);
     create = "cuMemCreate"(*mut MemoryHandle, usize, *const CUmemAllocationProp, u64);
     release = "cuMemRelease"(MemoryHandle);
     map = "cuMemMap"(usize, usize, usize, MemoryHandle, u64);

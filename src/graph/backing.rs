@@ -8,16 +8,18 @@ use std::ops::Range;
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
+use super::loans::Loans;
 use super::plane::{Order, Plane, Vacancy};
 use super::views::{View, Views};
 use crate::arena::{Arena, Claim, Mark, Need};
-use crate::heap::{ALIGNMENT, LARGEST_SMALL_BLOCK};
+use crate::heap::{ALIGNMENT, LARGEST_SMALL_BLOCK, OrderedBlock, OrderedHeap};
 use crate::index::Index;
 use crate::size::{GIB, MIB};
 
 const SMALL: usize = Layout::Small as usize;
 const LARGE: usize = Layout::Large as usize;
 const MOST_SMALL_BYTES: usize = 4 * GIB;
+const ALWAYS_SEARCHED_UNITS: usize = 32 * MIB / ALIGNMENT;
 /// Memory beyond the live peak that may be spent to keep a block contiguous, which saves mapping a view.
 const SLACK: usize = 16 * MIB;
 const SLACK_DIVISOR: usize = 100;
@@ -26,7 +28,7 @@ const SLACK_DIVISOR: usize = 100;
 #[derive(Clone, Copy, Debug)]
 pub struct Spot {
     layout: Layout,
-    /// The first unit, or the view's slot.
+    /// The first unit, or the slot of the view or the loan.
     start: Index,
     units: Index,
 }
@@ -36,6 +38,7 @@ enum Layout {
     Small,
     Large,
     View,
+    Loan,
 }
 
 impl Spot {
@@ -54,13 +57,18 @@ pub struct Place {
 pub struct Backing {
     planes: [Plane; 2],
     views: Views,
+    loans: Loans,
     live_blocks: usize,
+    live_at_last_shrink: usize,
     saw_capture: bool,
     /// Under large blocks.
     live_pages: usize,
     peak_pages: usize,
     /// Where the searches for a small block start: the last one freed, and the end of the last one placed.
     small_hints: [usize; 2],
+    /// The length, in units, for which the whole plane was last searched in vain.
+    small_not_found: usize,
+    small_freed_since_search: usize,
 }
 
 impl Backing {
@@ -69,11 +77,15 @@ impl Backing {
         Self {
             planes: [Plane::new(ALIGNMENT, page), Plane::new(page, page)],
             views: Views::default(),
+            loans: Loans::default(),
             live_blocks: 0,
+            live_at_last_shrink: 0,
             saw_capture: false,
             live_pages: 0,
             peak_pages: 0,
             small_hints: [0; 2],
+            small_not_found: usize::MAX,
+            small_freed_since_search: 0,
         }
     }
 
@@ -82,6 +94,7 @@ impl Backing {
     pub fn vacancy(&self, place: Place, order: Order, owns: bool) -> Vacancy {
         match place.spot.layout {
             Layout::View => self.view_vacancy(place, order, owns),
+            Layout::Loan => self.loans.vacancy(place.spot.start.get(), order.queue),
             layout => self.planes[layout as usize].vacancy(&place.spot.run(), order, owns),
         }
     }
@@ -102,6 +115,7 @@ impl Backing {
                 let runs = self.views.get(spot.start.get()).into_iter().flat_map(|view| &view.runs);
                 runs.for_each(|run| change(&mut self.planes[LARGE], run));
             }
+            Layout::Loan => {}
             layout => change(&mut self.planes[layout as usize], &spot.run()),
         }
     }
@@ -110,6 +124,7 @@ impl Backing {
     pub fn take(&mut self, spot: Spot) {
         match spot.layout {
             Layout::View => self.each_run(spot, Plane::take),
+            Layout::Loan => self.loans.take(spot.start.get()),
             layout => self.planes[layout as usize].take(&spot.run()),
         }
         self.live_blocks += 1;
@@ -123,13 +138,23 @@ impl Backing {
     pub fn put(&mut self, spot: Spot, order: Order, epoch: u64) {
         match spot.layout {
             Layout::View => self.each_run(spot, move |plane, run| plane.put(run, Some((order, epoch)))),
+            Layout::Loan => self.loans.put(spot.start.get(), Mark { queue: order.queue, epoch }),
             layout => self.planes[layout as usize].put(&spot.run(), Some((order, epoch))),
         }
         self.live_blocks -= 1;
         match spot.layout {
-            Layout::Small => self.small_hints[0] = spot.start.get(),
-            Layout::Large | Layout::View => self.live_pages -= spot.units.get(),
+            Layout::Small => {
+                self.small_hints[0] = spot.start.get();
+                self.small_freed_since_search += spot.units.get();
+            }
+            _ => self.live_pages -= spot.units.get(),
         }
+    }
+
+    /// The block is live.
+    pub fn borrow(&mut self, block: OrderedBlock) -> Spot {
+        self.live_blocks += 1;
+        Spot { layout: Layout::Loan, start: Index::new(self.loans.add_live(block)), units: Index::default() }
     }
 
     pub fn freeze(&mut self, spot: Spot) {
@@ -139,10 +164,12 @@ impl Backing {
 
     pub fn settle(&mut self, arena: &mut Arena, order: Order) {
         self.planes.iter_mut().for_each(|plane| plane.settle(&mut arena.timeline, order));
+        self.loans.settle(&mut arena.timeline);
     }
 
     pub fn pending_frees(&self, order: Option<Order>) -> impl Iterator<Item = Mark> + '_ {
-        self.planes.iter().flat_map(move |plane| plane.pending_frees(order))
+        let loans = self.loans.pending_frees().filter(move |mark| order.is_none_or(|order| order.queue != mark.queue));
+        self.planes.iter().flat_map(move |plane| plane.pending_frees(order)).chain(loans)
     }
 
     /// Finds or makes a free place. `None` means that the graph's addresses are used up.
@@ -175,11 +202,15 @@ impl Backing {
     ) -> Result<Option<Place>, Need> {
         let plane = &mut self.planes[SMALL];
         let ([freed, rover], extent) = (self.small_hints, plane.extent());
-        let searches = [freed..extent.min(freed + units), rover..extent, 0..extent.min(rover + units)];
-        let found = searches
-            .into_iter()
-            .flat_map(|within| plane.free_runs(within, units, order))
-            .find(|run| run.len() == units);
+        let newest_page = rover..extent.min((rover + 1).next_multiple_of(plane.units_per_page()));
+        let fitting = |within| plane.free_runs(within, units, order).find(|run| run.len() == units);
+        let mut found = fitting(freed..extent.min(freed + units)).or_else(|| fitting(newest_page));
+        // A large plane is not searched again until enough has changed to pay for it.
+        let has_changed = self.small_freed_since_search >= extent / 64 || extent <= ALWAYS_SEARCHED_UNITS;
+        if found.is_none() && (units < self.small_not_found || has_changed) {
+            found = fitting(rover..extent).or_else(|| fitting(0..extent.min(rover + units)));
+            (self.small_not_found, self.small_freed_since_search) = (found.as_ref().map_or(units, |_| usize::MAX), 0);
+        }
         let first = match found {
             Some(run) => run.start,
             None => {
@@ -286,12 +317,20 @@ impl Backing {
         if std::mem::take(&mut self.saw_capture) {
             let launches = arena.mark_device();
             self.planes.iter_mut().for_each(|plane| plane.thaw(&launches));
+            self.loans.thaw(launches.iter().next());
         }
     }
 
-    /// Call once nothing is live and nothing is frozen.
-    pub fn destroy(mut self, arena: &mut Arena) {
+    /// Shrinking looks at every page, so among many rogues it waits until an eighth of them have gone.
+    pub fn is_worth_shrinking(&self) -> bool {
+        self.live_blocks <= self.live_at_last_shrink - self.live_at_last_shrink / 8
+    }
+
+    /// Gives back all that is not under a live block, once the graph is gone and nothing is frozen.
+    pub fn shrink(&mut self, arena: &mut Arena, heap: &mut OrderedHeap) {
+        self.live_at_last_shrink = self.live_blocks;
+        self.loans.return_idle(heap);
         self.shed(arena, usize::MAX);
-        self.planes.into_iter().for_each(|plane| plane.destroy(arena));
+        self.planes.iter_mut().for_each(|plane| plane.release_spare_addresses(arena));
     }
 }

@@ -5,6 +5,7 @@ use super::recorder::Recorder;
 use super::{Graph, GraphStats, Graphs};
 use crate::arena::{Arena, Marks, StreamKey};
 use crate::error::{ErrorKind, Result};
+use crate::heap::OrderedHeap;
 use crate::os::ThreadToken;
 
 /// Views are checked for use whenever their number has doubled, and not below this.
@@ -115,35 +116,34 @@ impl Graphs {
     }
 
     /// Forgets everything and gives the memory back. The result is the work that must end before it is really free.
-    pub fn reset(&mut self, arena: &mut Arena, id: u64) -> Result<Marks> {
+    pub fn reset(&mut self, arena: &mut Arena, heap: &mut OrderedHeap, id: u64) -> Result<Marks> {
         self.abort(arena, id)?;
         let slot = self.slot(id)?;
         let graph = &mut self.graphs[slot];
         let old = std::mem::replace(&mut graph.backing, self.backings.insert(Backing::new(arena)));
         (graph.recorder, graph.stats) = (Recorder::new(), GraphStats::default());
         (graph.first_visit, graph.views_after_clean_up) = (self.visits + 1, 0);
-        Ok(self.orphan(arena, old))
+        Ok(self.orphan(arena, heap, old))
     }
 
-    pub fn destroy(&mut self, arena: &mut Arena, id: u64) -> Result<Marks> {
+    pub fn destroy(&mut self, arena: &mut Arena, heap: &mut OrderedHeap, id: u64) -> Result<Marks> {
         self.abort(arena, id)?;
         let graph = self.graphs.remove(self.slot(id)?);
-        Ok(self.orphan(arena, graph.backing))
+        Ok(self.orphan(arena, heap, graph.backing))
     }
 
-    fn orphan(&mut self, arena: &mut Arena, backing: usize) -> Marks {
+    fn orphan(&mut self, arena: &mut Arena, heap: &mut OrderedHeap, backing: usize) -> Marks {
         self.backings[backing].thaw(arena);
         let last_use = self.pending_frees(backing).collect();
-        self.shrink_orphan(arena, backing);
+        self.shrink_orphan(arena, heap, backing);
         last_use
     }
 
     /// Keeps only the pages under the rogues of a graph that is gone.
-    pub(super) fn shrink_orphan(&mut self, arena: &mut Arena, backing: usize) {
-        if self.backings[backing].is_in_use() {
-            self.backings[backing].shed(arena, usize::MAX);
-        } else {
-            self.backings.remove(backing).destroy(arena);
+    pub(super) fn shrink_orphan(&mut self, arena: &mut Arena, heap: &mut OrderedHeap, backing: usize) {
+        self.backings[backing].shrink(arena, heap);
+        if !self.backings[backing].is_in_use() {
+            self.backings.remove(backing);
         }
     }
 
@@ -160,22 +160,6 @@ impl Graphs {
             virtual_bytes: self.backings[*backing].virtual_bytes(),
             ..*stats
         })
-    }
-
-    /// This thread is beginning a capture, which may bake in the address of any block that is live now.
-    pub fn freeze_live_steps(&mut self) {
-        let Some(slot) = self.open_on(ThreadToken::current()) else { return };
-        let Graph { recorder, backing, .. } = &mut self.graphs[slot];
-        for depth in 0..recorder.depth() {
-            for step in recorder.live_steps(depth) {
-                let habit = recorder.tree.habit(step);
-                if let Some(place) = habit.place.filter(|_| habit.live_at_place) {
-                    habit.frozen = true;
-                    self.backings[*backing].freeze(place.spot);
-                    recorder.tree.keep(step);
-                }
-            }
-        }
     }
 
     #[inline(always)]

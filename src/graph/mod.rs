@@ -6,6 +6,8 @@
 mod backing;
 mod bits;
 mod control;
+mod freezing;
+mod loans;
 mod plane;
 mod recorder;
 mod serving;

@@ -275,8 +275,10 @@ impl Plane {
         self.freed.iter().filter(touches).filter_map(Freed::mark).collect()
     }
 
-    /// Call once every page has been shed.
-    pub fn destroy(self, arena: &mut Arena) {
-        arena.put_addresses(self.addresses);
+    /// Gives back the addresses above the last page. The plane cannot grow afterwards.
+    pub fn release_spare_addresses(&mut self, arena: &mut Arena) {
+        self.pages.truncate(self.pages.iter().rposition(Option::is_some).map_or(0, |last| last + 1));
+        let end = self.address_of(self.extent());
+        arena.put_addresses(end..std::mem::replace(&mut self.addresses.end, end));
     }
 }

@@ -126,13 +126,14 @@ impl Recorder {
     #[inline(always)]
     pub fn allocate(&mut self, size: usize) -> Origin {
         let step = self.advance(Step::Allocate(size));
+        let depth = self.visits.len() - 1;
+        let visit = &mut self.visits[depth];
+        visit.live += 1;
         if let Some(step) = step {
             let habit = self.tree.habit(step);
-            (habit.live, habit.live_at_place) = (true, false);
+            (habit.live, habit.visit) = (true, visit.serial);
         }
-        let depth = self.visits.len() - 1;
-        self.visits[depth].live += 1;
-        Origin { visit: self.visits[depth].serial, depth: Index::new(depth), step }
+        Origin { visit: visit.serial, depth: Index::new(depth), step }
     }
 
     #[inline(always)]
@@ -157,7 +158,7 @@ impl Recorder {
     }
 
     /// The steps of an open visit whose blocks have not been freed.
-    pub fn live_steps(&mut self, depth: usize) -> Vec<NodeId> {
+    fn live_steps(&mut self, depth: usize) -> Vec<NodeId> {
         let visit = &self.visits[depth];
         let mut steps: Vec<_> =
             visit.at.filter(|_| visit.live > 0).iter().flat_map(|at| self.tree.path_to(*at)).collect();

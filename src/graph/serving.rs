@@ -5,20 +5,21 @@ use super::plane::{Order, Vacancy};
 use super::recorder::Origin;
 use super::{Graph, Graphs};
 use crate::arena::{Arena, Claim, Lane, Need, Timeline};
+use crate::heap::OrderedHeap;
 use crate::index::Index;
 
 /// An allocation made inside a scope, whoever provides its memory. Pass it to `Graphs::end` when it is freed.
 #[derive(Clone, Copy, Debug)]
 pub struct Ticket {
     pub(super) graph: Index,
-    origin: Origin,
+    pub(super) origin: Origin,
 }
 
 /// Memory that a graph provided.
 #[derive(Clone, Copy, Debug)]
 pub struct GraphBlock {
-    spot: Spot,
-    backing: Index,
+    pub(super) spot: Spot,
+    pub(super) backing: Index,
     pub order: Order,
 }
 
@@ -60,7 +61,6 @@ impl Graphs {
         match habit.place {
             Some(place) if memory.vacancy(place, order, habit.frozen) == Vacancy::Free => {
                 memory.take(place.spot);
-                habit.live_at_place = true;
                 stats.replayed += 1;
                 let block = GraphBlock { spot: place.spot, backing: Index::new(*backing), order };
                 Some((ticket, Plan::Replay(block, place.address)))
@@ -105,13 +105,13 @@ impl Graphs {
         let Some(place) = place else { return Ok(None) };
         memory.take(place.spot);
         if let Some(habit) = habit {
-            (habit.place, habit.live_at_place) = (Some(place), true);
+            habit.place = Some(place);
         }
         Ok(Some((GraphBlock { spot: place.spot, backing: Index::new(graph.backing), order }, place.address)))
     }
 
     #[inline(always)]
-    fn issuer(&mut self, ticket: Ticket) -> Option<&mut Graph> {
+    pub(super) fn issuer(&mut self, ticket: Ticket) -> Option<&mut Graph> {
         self.graphs.get_mut(ticket.graph.get()).filter(|graph| ticket.origin.visit >= graph.first_visit)
     }
 
@@ -132,24 +132,40 @@ impl Graphs {
 
     /// Takes back a graph's memory, which was freed at `epoch` of `order`.
     #[inline(always)]
-    pub fn put(&mut self, arena: &mut Arena, ticket: Ticket, block: GraphBlock, order: Order, epoch: u64) {
+    pub fn put(
+        &mut self,
+        arena: &mut Arena,
+        heap: &mut OrderedHeap,
+        ticket: Ticket,
+        block: GraphBlock,
+        order: Order,
+        epoch: u64,
+    ) {
         let orphaned = self.issuer(ticket).is_none();
         if orphaned || order != block.order {
-            return self.put_out_of_order(arena, block, order, epoch, orphaned);
+            return self.put_out_of_order(arena, orphaned.then_some(heap), block, order, epoch);
         }
         self.backings[block.backing.get()].put(block.spot, order, epoch);
     }
 
+    /// The heap is given if the block's graph is gone.
     #[cold]
-    fn put_out_of_order(&mut self, arena: &mut Arena, block: GraphBlock, order: Order, epoch: u64, orphaned: bool) {
+    fn put_out_of_order(
+        &mut self,
+        arena: &mut Arena,
+        heap: Option<&mut OrderedHeap>,
+        block: GraphBlock,
+        order: Order,
+        epoch: u64,
+    ) {
         let memory = &mut self.backings[block.backing.get()];
         // Only the capture that made a block may reuse it. Otherwise a launch could write it at any time.
-        if !orphaned && (order.capture.is_some() || block.order.capture.is_some()) {
+        if heap.is_none() && (order.capture.is_some() || block.order.capture.is_some()) {
             memory.freeze(block.spot);
         }
         memory.put(block.spot, Order { capture: None, ..order }, epoch);
-        if orphaned {
-            self.shrink_orphan(arena, block.backing.get());
+        if let Some(heap) = heap.filter(|_| memory.is_worth_shrinking()) {
+            self.shrink_orphan(arena, heap, block.backing.get());
             arena.release_pool();
         }
     }

@@ -45,8 +45,8 @@ pub struct Habit {
     pub place: Option<Place>,
     /// Its block from the open visit has not been freed.
     pub live: bool,
-    /// Whether that block lies at `place`.
-    pub live_at_place: bool,
+    /// The visit that last took this step.
+    pub visit: u64,
     /// A capture has seen its address, so it never moves.
     pub frozen: bool,
     /// The heap serves it until its blocks have stayed in scope this many more times.
@@ -118,6 +118,11 @@ impl Tree {
     #[inline(always)]
     pub fn habit(&mut self, id: NodeId) -> &mut Habit {
         &mut self.nodes[id.index()].habit
+    }
+
+    /// For a step that may have been dropped, or taken again, since `visit`.
+    pub fn habit_from(&mut self, id: NodeId, visit: u64) -> Option<&mut Habit> {
+        self.nodes.get_mut(id.index()).map(|node| &mut node.habit).filter(|habit| habit.visit == visit)
     }
 
     pub fn places(&self) -> impl Iterator<Item = &Place> {

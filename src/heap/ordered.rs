@@ -75,8 +75,27 @@ impl OrderedHeap {
         if zone == LARGE && self.moved < self.reserved() {
             self.moved += self.zones[zone].gather(arena, size, SMALLEST_GAP_TO_MOVE, claim.queue);
         }
-        let (segment, address) = self.zones[zone].grow(arena, size.next_multiple_of(ALIGNMENT), claim)?;
-        Ok((OrderedBlock { zone, segment }, address))
+        let size = size.next_multiple_of(ALIGNMENT);
+        let need = match self.zones[zone].grow(arena, size, claim) {
+            Ok((segment, address)) => return Ok((OrderedBlock { zone, segment }, address)),
+            Err(need @ (Need::Memory(_) | Need::Completion(_))) => need,
+            Err(need) => return Err(need),
+        };
+        // Any gap is better than evicting, waiting or failing.
+        for zone in [SMALL, MEDIUM, LARGE] {
+            self.zones[zone].collect(arena, claim.queue);
+            if let Some((segment, address)) = self.zones[zone].take(size, claim.queue) {
+                return Ok((OrderedBlock { zone, segment }, address));
+            }
+        }
+        // The stream's own small pages need no wait if they stay small.
+        if zone == LARGE
+            && matches!(need, Need::Completion(_))
+            && let Ok((segment, address)) = self.zones[MEDIUM].grow(arena, size, claim)
+        {
+            return Ok((OrderedBlock { zone: MEDIUM, segment }, address));
+        }
+        Err(need)
     }
 
     #[inline(always)]

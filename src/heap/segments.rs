@@ -99,7 +99,7 @@ impl Segments {
 
     /// Frees a taken segment and joins it to the neighbours that the same queue could take.
     #[inline(always)]
-    pub fn put(&mut self, SegmentId(mut id): SegmentId, freed: Option<Mark>) {
+    pub fn put(&mut self, SegmentId(mut id): SegmentId, freed: Option<Mark>) -> SegmentId {
         let holder = holder_for(freed.map(|mark| mark.queue));
         let segment = &mut self.all[id];
         (segment.holder, segment.epoch) = (holder, freed.map_or(0, |mark| mark.epoch));
@@ -118,6 +118,7 @@ impl Segments {
             (id, below) = (below, self.all[below].below);
         }
         self.list(id);
+        SegmentId(id)
     }
 
     /// Starts a run of adjacent memory at `address`. The result is an empty, taken segment that marks its end.
@@ -181,23 +182,19 @@ impl Segments {
         })
     }
 
-    /// Hands a queue's segments to everyone, as far as their frees are done.
-    pub fn share(&mut self, holder: QueueId, is_done: impl Fn(Mark) -> bool) {
+    /// Hands a queue's segments to everyone, as far as their frees are done. Those beside the `claimant`'s join them.
+    pub fn share(&mut self, holder: QueueId, claimant: Option<QueueId>, is_done: impl Fn(Mark) -> bool) {
         let done = self.gaps(Some(holder), 0).filter(|gap| gap.freed.is_some_and(&is_done));
-        // Joining only ever swallows segments that are already shared, so the other ids stay valid.
+        // Joining never swallows another of the holder's segments, so the other ids stay valid.
         for id in done.map(|gap| gap.id).collect::<Vec<_>>() {
             self.unlist(id.0);
-            self.put(id, None);
-        }
-    }
-
-    /// Joins a queue's segments to the shared ones beside them.
-    pub fn rejoin(&mut self, holder: QueueId) {
-        for gap in self.gaps(Some(holder), 0).collect::<Vec<_>>() {
-            // An earlier join may have swallowed this one. No segment is made here, so its id has not been reused.
-            if let Some(freed) = self.all.get(gap.id.0).map(Segment::mark) {
-                self.unlist(gap.id.0);
-                self.put(gap.id, freed);
+            let shared = self.put(id, None);
+            let Segment { below, above, .. } = self.all[shared.0];
+            let is_claimants =
+                |id: &usize| self.all.get(*id).is_some_and(|beside| beside.holder == holder_for(claimant));
+            if let Some(own) = [below, above].into_iter().find(is_claimants) {
+                self.unlist(own);
+                self.put(SegmentId(own), self.all[own].mark());
             }
         }
     }
@@ -304,7 +301,7 @@ mod tests {
         let mut segments = with_units(3);
         let taken = [(); 3].map(|()| segments.take(UNIT, None).unwrap());
         assert_eq!(taken.map(|(_, address)| address), [0, UNIT, 2 * UNIT]);
-        [0, 2, 1].into_iter().for_each(|index| segments.put(taken[index].0, None));
+        [0, 2, 1].into_iter().for_each(|index| _ = segments.put(taken[index].0, None));
         assert_eq!(segments.take(3 * UNIT, None).unwrap().1, 0);
     }
 
@@ -314,9 +311,9 @@ mod tests {
         let [(low, _), (high, _)] = [(); 2].map(|()| segments.take(UNIT, Some(first)).unwrap());
         segments.put(high, Some(Mark { queue: first, epoch: 1 }));
         segments.put(low, Some(Mark { queue: first, epoch: 2 }));
-        segments.share(first, |mark| mark.epoch <= 1);
+        segments.share(first, None, |mark| mark.epoch <= 1);
         assert!(segments.take(UNIT, Some(second)).is_none());
-        segments.share(first, |mark| mark.epoch <= 2);
+        segments.share(first, None, |mark| mark.epoch <= 2);
         assert!(segments.take(2 * UNIT, Some(second)).is_some());
     }
 

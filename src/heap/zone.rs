@@ -65,7 +65,7 @@ impl Zone {
             if queue.index() >= self.latest_free.len() {
                 self.latest_free.resize(queue.index() + 1, 0);
             }
-            self.latest_free[queue.index()] = epoch;
+            self.latest_free[queue.index()] = epoch.max(self.latest_free[queue.index()]);
         }
     }
 
@@ -80,11 +80,7 @@ impl Zone {
         let pending: Marks = self.pending_frees(queue).collect();
         arena.timeline.progress(&pending);
         for mark in pending.iter() {
-            self.segments.share(mark.queue, |mark| arena.timeline.is_done(mark));
-        }
-        // Segments that have just been shared may lie beside the queue's own.
-        if let Some(queue) = queue.filter(|_| !pending.is_empty()) {
-            self.segments.rejoin(queue);
+            self.segments.share(mark.queue, queue, |mark| arena.timeline.is_done(mark));
         }
     }
 

@@ -32,8 +32,9 @@ pub unsafe extern "C" fn open_v1(out: *mut usize, handle: IpcHandle, flags: u32)
 }
 
 pub extern "C" fn close(address: usize) -> Code {
-    // SAFETY: the argument is the caller's.
     guarded(|runtime| {
-        reply(runtime.close_import(address), drop, || unsafe { invoke!(runtime.driver().table.ipc_close, address) })
+        // SAFETY: the argument is the caller's.
+        let forward = || unsafe { invoke!(runtime.driver().table.ipc_close, address) };
+        reply(runtime.close_import(address), drop, forward)
     })
 }

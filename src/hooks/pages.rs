@@ -57,8 +57,8 @@ pub extern "C" fn map(address: usize, size: usize, offset: usize, handle: Memory
 }
 
 pub extern "C" fn unmap(address: usize, size: usize) -> Code {
-    // SAFETY: the arguments are the caller's.
     guarded(|runtime| {
+        // SAFETY: the arguments are the caller's.
         runtime.unmap_pages(address, size, || unsafe { invoke!(runtime.driver().table.unmap, address, size) })
     })
 }

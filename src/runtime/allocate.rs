@@ -20,6 +20,10 @@ impl Runtime {
     pub fn allocate(&self, size: usize, from_driver: FromDriver) -> Answer<usize> {
         let Some((context, device)) = self.current_device().filter(|_| size > 0) else { return Answer::Forward };
         let mut state = device.lock();
+        if !device.serves {
+            let provided = state.provide_from_driver(size, DriverHeap::Plain(context), from_driver);
+            return state.conclude(provided, size, None);
+        }
         let provided = state.provide(size, DriverHeap::Plain(context), from_driver, |state| {
             let attempt = |state: &mut State, claim| state.plain.provide(&mut state.arena, size, claim);
             let (block, address) = state.persist(Requester::Hook { queue: None, graph: None }, attempt)?;
@@ -46,6 +50,9 @@ impl Runtime {
             CaptureStatus::Unusable => return Answer::Forward,
         };
         if size > arena.ledger.budget() {
+            if capture.is_some() {
+                state.make_way_for_node(size);
+            }
             return if capture.is_some() { Answer::Forward } else { state.conclude(Err(Failure::NoRoom), size, None) };
         }
         let order = Order { queue: lane.queue, capture };
@@ -73,7 +80,9 @@ impl Locked<'_> {
         // Captured work does not run in the stream's order, so that order protects nothing for it.
         let requester = Requester::Hook { queue: order.capture.is_none().then_some(order.queue), graph: Some(ticket) };
         let attempt = |state: &mut State, claim| state.graphs.place(&mut state.arena, ticket, size, order, claim);
-        let placed = self.device.mapping.as_ref().ok().and_then(|()| self.persist(requester, attempt).ok().flatten());
+        let placed = self.device.mapping.as_ref().ok().and_then(|()| {
+            self.keeping_queue(Some(order.queue), |state| state.persist(requester, attempt)).ok().flatten()
+        });
         let Some((block, address)) = placed else {
             self.graphs.note_heap_served(ticket);
             return self.allocate_outside_graph(Some(ticket), size, order, from_driver);
@@ -93,14 +102,17 @@ impl Locked<'_> {
         if order.capture.is_some() {
             // The driver makes it a node, and the CUDA graph owns the memory.
             self.void(ticket, size);
+            self.make_way_for_node(size);
             return Answer::Forward;
         }
-        let provided = match self.ordered.take(size, order.queue) {
-            Some((block, address)) => Ok((address, Source::Ordered(block, order.queue))),
-            None => self.provide(size, DriverHeap::Pool(self.device.default_pool), from_driver, |state| {
-                state.grow_heap(size, order.queue)
-            }),
-        };
+        // What a scope allocates must be vramp's in any mode, so that a capture can freeze it.
+        let serves = self.device.serves || (ticket.is_some() && self.device.mapping.is_ok());
+        let (queue, heap) = (order.queue, DriverHeap::Pool(self.device.default_pool));
+        let provided = self.keeping_queue(Some(queue), |state| match state.ordered.take(size, queue) {
+            Some((block, address)) => Ok((address, Source::Ordered(block, queue))),
+            None if serves => state.provide(size, heap, from_driver, |state| state.grow_heap(size, queue)),
+            None => state.provide_from_driver(size, heap, from_driver),
+        });
         self.conclude(provided, size, ticket)
     }
 
@@ -128,7 +140,7 @@ impl Locked<'_> {
         self.pool.reserved_peak = self.pool.reserved_peak.max(self.pool_reserved());
     }
 
-    /// Tries the arena if it is in use, and the driver if it is not or if mapping fails.
+    /// Tries the arena, and the driver if mapping fails.
     fn provide(
         &mut self,
         size: usize,
@@ -139,16 +151,14 @@ impl Locked<'_> {
         if size > self.arena.ledger.budget() {
             return Err(Failure::NoRoom);
         }
-        if self.device.serves {
-            match from_arena(self) {
-                Err(Failure::Addresses(error) | Failure::NotReady(error) | Failure::Driver(error)) => {
-                    tracing::warn!(size = %Bytes(size), %error, "falling back to the driver's allocator");
-                    self.counters.driver_fallbacks += 1;
-                }
-                provided => return provided,
+        match from_arena(self) {
+            Err(Failure::Addresses(error) | Failure::NotReady(error) | Failure::Driver(error)) => {
+                tracing::warn!(size = %Bytes(size), %error, "falling back to the driver's allocator");
+                self.counters.driver_fallbacks += 1;
+                self.provide_from_driver(size, heap, from_driver)
             }
+            provided => provided,
         }
-        self.provide_from_driver(size, heap, from_driver)
     }
 
     #[inline(never)]

@@ -71,6 +71,11 @@ impl Allocations {
         young.chain(&self.old).map(|(address, allocation)| (*address, allocation))
     }
 
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (usize, &mut Allocation)> {
+        let young = self.young_addresses.iter().zip(&mut self.young).filter(|(address, _)| **address != 0);
+        young.chain(&mut self.old).map(|(address, allocation)| (*address, allocation))
+    }
+
     pub fn get(&self, address: usize) -> Option<&Allocation> {
         let slot = slot_of(address);
         if address != 0 && self.young_addresses[slot] == address {

@@ -1,27 +1,38 @@
 //! Keeps track of CUDA graph captures, during which most ways of waiting would destroy them.
+//!
+//! A stream of any device can join a capture, so every device is told of each one.
+
+use std::time::Duration;
 
 use super::Runtime;
-use super::streams::OnStream;
+use super::allocations::{Allocation, Source};
+use super::device::{Locked, State};
+use crate::arena::StreamKey;
 use crate::driver::{CaptureStatus, Code, Stream};
 
+/// By then a thread that is synchronising is inside the driver's wait, which a new capture does not disturb. The work
+/// that it waits for may itself be waiting for the capturing thread.
+const LONGEST_WAIT_FOR_SYNCHRONISERS: Duration = Duration::from_millis(500);
+
 impl Runtime {
+    fn key_in_use(&self, stream: Stream) -> Option<StreamKey> {
+        self.enter(stream).map(|on| *on.state.arena.timeline.key(on.lane.queue))
+    }
+
     /// Shuts out context-wide calls and records the events still owed, then lets `begin` start the capture.
     pub fn begin_capture(&self, stream: Stream, begin: impl FnOnce() -> Code) -> Code {
-        let Some((device, key)) =
-            self.enter(stream).map(|on| (on.state.device, *on.state.arena.timeline.key(on.lane.queue)))
-        else {
-            return begin();
-        };
-        {
-            let _no_thread_is_synchronising = device.capture_gate.write();
-            device.lock().arena.timeline.begin_capture(key);
+        let Some(key) = self.key_in_use(stream) else { return begin() };
+        self.change_captures(|captures| captures.push(key));
+        for device in self.devices_in_use() {
+            drop(device.capture_gate.try_write_for(LONGEST_WAIT_FOR_SYNCHRONISERS));
         }
         let code = begin();
-        let mut state = device.lock();
         if code.succeeded() {
-            state.graphs.freeze_live_steps();
+            self.devices_in_use().for_each(|device| device.lock().freeze_live_blocks());
         } else {
-            state.arena.timeline.cancel_capture(key);
+            self.change_captures(|captures| {
+                _ = captures.iter().position(|open| *open == key).map(|at| captures.remove(at))
+            });
         }
         code
     }
@@ -30,11 +41,54 @@ impl Runtime {
         let code = end();
         // A failure can still have ended the capture, as when it had been invalidated.
         if (code.succeeded() || self.driver.capture_status(stream) == CaptureStatus::None)
-            && let Some(OnStream { mut state, lane }) = self.enter(stream)
+            && let Some(key) = self.key_in_use(stream)
         {
-            let key = *state.arena.timeline.key(lane.queue);
-            state.arena.timeline.end_capture(key);
+            self.change_captures(|captures| captures.retain(|open| *open != key));
         }
         code
+    }
+
+    /// Edits the list of the streams on which the open captures began, and tells every device.
+    pub(super) fn change_captures(&self, change: impl FnOnce(&mut Vec<StreamKey>)) {
+        let mut captures = self.captures.lock();
+        change(&mut captures);
+        for mut state in self.devices_in_use().map(|device| device.lock()) {
+            state.arena.timeline.set_open_captures(captures.len());
+            state.captured_bytes *= usize::from(!captures.is_empty());
+        }
+    }
+
+    /// Ends the captures that die with a stream or a context.
+    pub(super) fn drop_captures(&self, dies: impl Fn(&StreamKey) -> bool) {
+        if self.captures.lock().iter().any(&dies) {
+            self.change_captures(|captures| captures.retain(|open| !dies(open)));
+        }
+    }
+}
+
+impl Locked<'_> {
+    fn freeze_live_blocks(&mut self) {
+        let State { allocations, graphs, .. } = &mut **self;
+        if !graphs.has_pass_here() {
+            return;
+        }
+        for (address, Allocation { source, ticket, .. }) in allocations.iter_mut() {
+            let Some(ticket) = ticket.filter(|ticket| graphs.is_from_pass_here(*ticket)) else { continue };
+            if let Source::Ordered(block, queue) = *source {
+                *source = Source::Graph(graphs.borrow(ticket, block, queue));
+            }
+            if let Source::Graph(block) = *source {
+                graphs.freeze(ticket, block, address);
+            }
+        }
+    }
+
+    /// The driver provides a CUDA graph's allocation nodes, perhaps only at its launch. Idle memory makes way now.
+    pub fn make_way_for_node(&mut self, size: usize) {
+        self.captured_bytes = self.captured_bytes.saturating_add(size);
+        if self.captured_bytes.saturating_add_signed(-self.arena.ledger.spare_on_device()) > 0 {
+            self.shed_idle_memory();
+            self.arena.release_pool();
+        }
     }
 }

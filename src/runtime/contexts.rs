@@ -66,6 +66,7 @@ impl Runtime {
                 state.forget_context(context);
             }
         }
+        self.drop_captures(|capture| is_gone && capture.context == context);
         code
     }
 }

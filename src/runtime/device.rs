@@ -1,6 +1,7 @@
 //! Everything that vramp keeps for one device.
 
 use std::ops::{Deref, DerefMut};
+use std::time::Instant;
 
 use parking_lot::{Mutex, MutexGuard, RwLock};
 use rustc_hash::FxHashMap;
@@ -10,7 +11,7 @@ use super::peers::Peering;
 use super::settings::{Mode, Settings};
 use super::sharing::Sharing;
 use super::stats::DeviceStats;
-use crate::arena::Arena;
+use crate::arena::{Arena, QueueId};
 use crate::driver::{Context, Driver, MemoryInfo, Ordinal, Pool};
 use crate::error::{ErrorKind, Result};
 use crate::graph::Graphs;
@@ -38,6 +39,10 @@ pub(super) struct State {
     pub pool: PoolFigures,
     /// The pool that the program has put in the default one's place. The driver then serves `cuMemAllocAsync`.
     pub chosen_pool: Option<Pool>,
+    /// The allocation nodes of the captures that are open.
+    pub captured_bytes: usize,
+    /// When a fault last looked for memory that another program has taken.
+    pub last_look: Instant,
     pub peerings: Vec<Peering>,
     pub sharing: Sharing,
     /// Only the counters are kept up. `Locked::stats` fills in the rest.
@@ -97,6 +102,8 @@ impl Device {
             allocations: Allocations::new(),
             pool: PoolFigures::default(),
             chosen_pool: None,
+            captured_bytes: 0,
+            last_look: Instant::now(),
             peerings: Vec::new(),
             sharing: Sharing::default(),
             counters: DeviceStats::default(),
@@ -135,6 +142,14 @@ impl Locked<'_> {
     /// Runs `work` with the lock let go. Anything may have changed afterwards.
     pub fn unlocked<T>(&mut self, work: impl FnOnce() -> T) -> T {
         MutexGuard::unlocked(&mut self.guard, work)
+    }
+
+    /// Runs `work`, which may let the lock go, with the queue kept for its stream.
+    pub fn keeping_queue<T>(&mut self, queue: Option<QueueId>, work: impl FnOnce(&mut Self) -> T) -> T {
+        queue.into_iter().for_each(|queue| self.arena.timeline.begin_waiting(queue));
+        let result = work(self);
+        queue.into_iter().for_each(|queue| self.arena.timeline.end_waiting(queue));
+        result
     }
 }
 

@@ -64,7 +64,7 @@ impl Runtime {
             // A graph reuses its memory on the same stream, and gets its event at the end of the pass.
             Allocation { source: Source::Graph(block), ticket: Some(ticket), .. } if warm => {
                 let epoch = arena.timeline.mark(lane.queue, false).epoch;
-                graphs.put(arena, *ticket, *block, Order { queue: lane.queue, capture: None }, epoch);
+                graphs.put(arena, ordered, *ticket, *block, Order { queue: lane.queue, capture: None }, epoch);
             }
             &allocation => return state.free_on(address, allocation, stream, lane, to_driver),
         }
@@ -140,7 +140,7 @@ impl Locked<'_> {
             Source::Graph(block) => {
                 let (ticket, Mark { queue, epoch }) =
                     ticket.zip(freed).expect("a graph's block has a ticket and a mark");
-                graphs.put(arena, ticket, block, Order { queue, capture }, epoch);
+                graphs.put(arena, ordered, ticket, block, Order { queue, capture }, epoch);
                 pool.used -= size;
             }
             Source::Driver(charge, _) => self.refund(charge),
@@ -160,7 +160,7 @@ impl Locked<'_> {
         lane: Option<Lane>,
         to_driver: ToDriver,
     ) -> Answer<()> {
-        let code = self.unlocked(to_driver);
+        let code = self.keeping_queue(lane.map(|lane| lane.queue), |state| state.unlocked(to_driver));
         if !code.succeeded() {
             return self.restore(address, allocation, code);
         }

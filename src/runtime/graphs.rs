@@ -6,6 +6,7 @@ use crate::arena::{Arena, Marks};
 use crate::driver::Stream;
 use crate::error::{ErrorKind, Result};
 use crate::graph::{GraphStats, Graphs};
+use crate::heap::OrderedHeap;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct GraphHandle(pub u64);
@@ -29,10 +30,12 @@ impl Runtime {
     fn release_graph(
         &self,
         handle: GraphHandle,
-        call: fn(&mut Graphs, &mut Arena, u64) -> Result<Marks>,
+        call: fn(&mut Graphs, &mut Arena, &mut OrderedHeap, u64) -> Result<Marks>,
     ) -> Result<()> {
-        let last_use = self.with_graph(handle, |graphs, arena| call(graphs, arena, handle.0))?;
-        self.device_of_handle(handle.0)?.lock().return_memory(&last_use);
+        let mut state = self.device_of_handle(handle.0)?.lock();
+        let State { arena, graphs, ordered, .. } = &mut *state;
+        let last_use = call(graphs, arena, ordered, handle.0)?;
+        state.return_memory(&last_use);
         Ok(())
     }
 

@@ -34,6 +34,7 @@ pub use regions::RegionHandle;
 pub use scratch::ScratchHandle;
 pub use stats::DeviceStats;
 
+use crate::arena::StreamKey;
 use crate::driver::{Code, Context, Driver, DriverResult, Ordinal, Pool};
 use crate::error::{ErrorKind, Result};
 use crate::os::{self, channel::Server};
@@ -59,6 +60,7 @@ pub struct Runtime {
     /// One more than the highest ordinal in use.
     devices_end: AtomicUsize,
     contexts: RwLock<FxHashMap<Context, usize>>,
+    captures: Mutex<Vec<StreamKey>>,
     primary_turns: [ReentrantMutex<()>; MOST_DEVICES],
     /// Set for each primary context that vramp saw start, and so knows all about.
     primary_seen: [AtomicBool; MOST_DEVICES],
@@ -77,6 +79,7 @@ impl Runtime {
             devices: [const { OnceLock::new() }; MOST_DEVICES],
             devices_end: AtomicUsize::new(0),
             contexts: RwLock::default(),
+            captures: Mutex::default(),
             primary_turns: [const { ReentrantMutex::new(()) }; MOST_DEVICES],
             primary_seen: [const { AtomicBool::new(false) }; MOST_DEVICES],
             pool_devices: Mutex::default(),
@@ -155,6 +158,9 @@ impl Runtime {
         });
         self.devices_end.fetch_max(index + 1, Ordering::Release);
         drop(settings);
+        if !self.captures.lock().is_empty() {
+            self.change_captures(|_| {});
+        }
         device.lock().arena.note_context(context);
         self.contexts.write().insert(context, index);
         Ok(device)

@@ -58,17 +58,21 @@ impl Runtime {
     /// Returns all idle memory to the driver, on every device.
     pub fn trim(&self) {
         for mut state in self.devices_in_use().map(Device::lock) {
-            let State { arena, plain, ordered, graphs, .. } = &mut *state;
-            plain.shed(arena, usize::MAX);
-            ordered.shed(arena, usize::MAX, None);
-            graphs.shed(arena, usize::MAX, false, None);
-            let pending = arena.retired_marks();
+            state.shed_idle_memory();
+            let pending = state.arena.retired_marks();
             state.return_memory(&pending);
         }
     }
 }
 
 impl Locked<'_> {
+    pub fn shed_idle_memory(&mut self) {
+        let State { arena, plain, ordered, graphs, .. } = &mut **self;
+        plain.shed(arena, usize::MAX);
+        ordered.shed(arena, usize::MAX, None);
+        graphs.shed(arena, usize::MAX, false, None);
+    }
+
     pub fn pool_reserved(&self) -> usize {
         self.ordered.reserved() + self.graphs.physical_bytes()
     }

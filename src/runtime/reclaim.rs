@@ -9,7 +9,7 @@ use crate::driver::DriverError;
 use crate::error::{Error, ErrorKind};
 use crate::graph::Ticket;
 use crate::size::{Bytes, MIB};
-use crate::weights::{Callbacks, PageOut, Reach, Victims};
+use crate::weights::{Callbacks, PageOut, Reach, Region, Victims};
 
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
 /// The later work may be waiting for this very thread, which the bare driver would not have blocked.
@@ -66,6 +66,12 @@ pub(super) enum Failure {
     },
 }
 
+enum Reclaimed {
+    Bytes(usize),
+    /// Another thread got in the way, so it is worth trying again.
+    Contended,
+}
+
 impl Locked<'_> {
     /// Tries `attempt` until it succeeds or nothing more can be done for it.
     pub fn persist<T>(
@@ -77,25 +83,28 @@ impl Locked<'_> {
         let mut claim = Claim { queue, keep_headroom: true, can_wait: true };
         let (mut offerings, mut fragments_left) = (OFFERINGS.iter(), true);
         let maps_before = self.arena.counts.maps;
-        let mut round = 0;
+        let (mut round, mut patient) = (0, false);
         let result = loop {
             round += 1;
             let hold = round > ROUNDS_BEFORE_HOLDING;
+            let is_fault = matches!(requester, Requester::Fault { .. });
             match attempt(self, claim) {
                 Ok(value) => break Ok(value),
-                Err(_) if round == MOST_ROUNDS => break Err(Failure::Busy),
-                Err(Need::Completion(marks)) if self.wait(&marks, hold) => {}
+                Err(_) if round >= MOST_ROUNDS => break Err(Failure::Busy),
+                Err(Need::Completion(marks)) if self.wait_for(&marks, hold, patient) => {}
                 Err(Need::Completion(_)) if claim.can_wait => claim.can_wait = false,
                 Err(Need::Completion(_)) => break Err(Failure::Busy),
                 Err(Need::Memory(shortfall)) => match self.reclaim(requester, requester.terms(shortfall)) {
                     Err(failure) => break Err(failure),
-                    Ok(1..) => {}
-                    Ok(0) if claim.keep_headroom && !matches!(requester, Requester::Fault { .. }) => {
-                        claim.keep_headroom = false;
+                    Ok(Reclaimed::Bytes(1..) | Reclaimed::Contended) => {}
+                    Ok(_) if claim.keep_headroom && !is_fault => claim.keep_headroom = false,
+                    Ok(_) if std::mem::take(&mut fragments_left) && self.wait_for_fragments(requester, claim, hold) => {
                     }
-                    Ok(0) if std::mem::take(&mut fragments_left) && self.wait_for_fragments(requester, claim, hold) => {
+                    // With nothing else left, long work is likelier than work that waits for this thread.
+                    Ok(_) if !(claim.can_wait || is_fault || patient) && self.is_behind_later_work() => {
+                        (claim.can_wait, patient) = (true, true);
                     }
-                    Ok(0) => break Err(if claim.can_wait { Failure::NoRoom } else { Failure::Busy }),
+                    Ok(_) => break Err(if claim.can_wait { Failure::NoRoom } else { Failure::Busy }),
                 },
                 Err(Need::Readiness(error)) => match offerings.next().filter(|_| !self.mapping_is_stuck) {
                     Some(&bytes) if self.offer(requester, bytes, hold) => {}
@@ -127,11 +136,21 @@ impl Locked<'_> {
 
     /// Polls until the marks are done, and says whether they were in time.
     pub fn wait(&mut self, marks: &Marks, hold_lock: bool) -> bool {
+        self.wait_for(marks, hold_lock, false)
+    }
+
+    fn is_behind_later_work(&mut self) -> bool {
+        let pending = self.arena.retired_marks();
+        self.arena.timeline.progress(&pending) == Progress::RunningBehindLaterWork
+    }
+
+    fn wait_for(&mut self, marks: &Marks, hold_lock: bool, patient: bool) -> bool {
         let start = Instant::now();
         loop {
             let patience = match self.arena.timeline.progress(marks) {
                 Progress::Done => return true,
                 Progress::Running => LONGEST_WAIT,
+                Progress::RunningBehindLaterWork if patient => LONGEST_WAIT,
                 Progress::RunningBehindLaterWork => LONGEST_WAIT_BEHIND_LATER_WORK,
                 Progress::Unknown => LONGEST_WAIT_FOR_UNKNOWN,
             };
@@ -172,7 +191,7 @@ impl Locked<'_> {
 
     /// Frees memory from the cheapest source that has any, and says how much. The caller then tries again, which
     /// measures the shortfall afresh. A request that cannot fit takes nothing.
-    fn reclaim(&mut self, requester: Requester, shortfall: Shortfall) -> Result<usize, Failure> {
+    fn reclaim(&mut self, requester: Requester, shortfall: Shortfall) -> Result<Reclaimed, Failure> {
         let Shortfall { required, wanted } = shortfall;
         let (reach, first, last, queue, asks) = match requester {
             Requester::Hook { queue, graph } => {
@@ -192,7 +211,7 @@ impl Locked<'_> {
         if weights < required {
             let in_passes = if takes_from_passes { graphs.idle(true, asks) } else { 0 };
             if weights + plain.idle() + ordered.idle() + graphs.idle(false, asks) + in_passes < required {
-                return Ok(0);
+                return Ok(self.await_page_outs());
             }
         }
         let mut freed = plain.shed(arena, wanted);
@@ -211,7 +230,21 @@ impl Locked<'_> {
             freed = self.evict(last, wanted)?;
         }
         tracing::debug!(required = %Bytes(required), wanted = %Bytes(wanted), freed = %Bytes(freed), "reclaimed");
-        Ok(freed)
+        // Pages that were used during their callbacks have stayed, but others may go.
+        Ok(match freed {
+            0 if self.regions.evictable(last, wanted) > 0 => Reclaimed::Contended,
+            0 => self.await_page_outs(),
+            _ => Reclaimed::Bytes(freed),
+        })
+    }
+
+    /// Pages whose callbacks another thread is running are on their way, though nobody can choose them.
+    fn await_page_outs(&mut self) -> Reclaimed {
+        if in_callback() || !self.regions.iter().any(Region::is_paging_out) {
+            return Reclaimed::Bytes(0);
+        }
+        self.unlocked(|| std::thread::sleep(Duration::from_millis(2)));
+        Reclaimed::Contended
     }
 
     /// Moves weights to the arena's pool, and says how many bytes.
@@ -255,7 +288,7 @@ impl Locked<'_> {
         let mut freed = 0;
         while freed < bytes {
             match self.reclaim(requester, Shortfall { required: 0, wanted: bytes - freed }) {
-                Ok(more @ 1..) => freed += more,
+                Ok(Reclaimed::Bytes(more @ 1..)) => freed += more,
                 _ => break,
             }
         }

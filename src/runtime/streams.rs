@@ -80,6 +80,7 @@ impl Runtime {
     pub fn forget_stream(&self, stream: Stream) {
         if !stream.is_default() {
             self.devices_in_use().for_each(|device| device.lock().arena.timeline.close(stream));
+            self.drop_captures(|capture| capture.stream == stream);
         }
     }
 }

@@ -5,6 +5,8 @@
 
 use std::ops::Range;
 
+use rustc_hash::FxHashMap;
+
 use super::region::{PageOutCallback, Region};
 use crate::arena::{Arena, Marks};
 
@@ -61,6 +63,7 @@ pub struct Eviction {
 pub struct Regions {
     /// Lowest priority first.
     ordered: Vec<(u64, Region)>,
+    positions: FxHashMap<u64, usize>,
     pub evicted_bytes: usize,
 }
 
@@ -86,11 +89,16 @@ impl Victims {
 impl Regions {
     /// A new region has the highest priority.
     pub fn insert(&mut self, id: u64, region: Region) {
+        self.positions.insert(id, self.ordered.len());
         self.ordered.push((id, region));
     }
 
     fn position(&self, id: u64) -> Option<usize> {
-        self.ordered.iter().rposition(|(held, _)| *held == id)
+        self.positions.get(&id).copied()
+    }
+
+    fn renumber(&mut self, moved: Range<usize>) {
+        self.positions.extend(moved.map(|position| (self.ordered[position].0, position)));
     }
 
     pub fn get(&mut self, id: u64) -> Option<&mut Region> {
@@ -98,7 +106,10 @@ impl Regions {
     }
 
     pub fn remove(&mut self, id: u64) -> Option<Region> {
-        self.position(id).map(|position| self.ordered.remove(position).1)
+        let position = self.positions.remove(&id)?;
+        let (_, region) = self.ordered.remove(position);
+        self.renumber(position..self.ordered.len());
+        Some(region)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Region> {
@@ -121,6 +132,7 @@ impl Regions {
     pub fn deprioritize(&mut self, id: u64) -> Option<()> {
         let position = self.position(id)?;
         self.ordered[..=position].rotate_right(1);
+        self.renumber(0..position + 1);
         Some(())
     }
 

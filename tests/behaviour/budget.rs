@@ -120,3 +120,13 @@ fn count_mode_leaves_allocations_to_the_driver_but_caps_and_evicts() {
         assert_eq!(gpu.books().driver_bytes, 0);
     });
 }
+
+#[test]
+fn a_pass_over_resident_weights_notices_another_program() {
+    Machine::with_devices(&[GIB]).simulate(|gpu| {
+        let (old, model) = (gpu.loaded_region(384 * MIB), gpu.loaded_region(256 * MIB));
+        gpu.sim().set("foreign_bytes:0", 384 * MIB);
+        std::thread::sleep(std::time::Duration::from_millis(60));
+        assert_eq!((gpu.sweep(model), gpu.resident(old)), (0, 128 * MIB));
+    });
+}

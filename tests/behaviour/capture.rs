@@ -83,3 +83,101 @@ fn pressure_from_another_thread_leaves_a_capture_intact() {
         assert!(gpu.resident(model) <= 64 * MIB);
     });
 }
+
+fn a_captured_step_escapes(mode: &str) {
+    Machine::default().variable("VRAMP_MODE", mode).run(|gpu| {
+        let (graph, mut executable, mut bystanders) = (gpu.graph(), None, Vec::new());
+        let addresses = [0, 1, 2, 3].map(|token| {
+            let state = gpu.pass(graph, || {
+                let state = gpu.cuda.alloc_async(4 * MIB, gpu.stream).unwrap();
+                if token == 1 {
+                    executable = Some(gpu.capture(|| _ = gpu.fill(state, 4 * MIB, gpu.stream)));
+                }
+                executable.inspect(|executable| gpu.cuda.launch(*executable, gpu.stream).unwrap());
+                state
+            });
+            gpu.cuda.free_async(state, gpu.stream).unwrap();
+            bystanders.push(gpu.alloc(4 * MIB));
+            state
+        });
+        assert_eq!(addresses[1..], [addresses[1]; 3]);
+        bystanders.into_iter().for_each(|block| gpu.free(block));
+        gpu.destroy_graph(graph).unwrap();
+        gpu.assert_nothing_is_left();
+    });
+}
+
+#[test]
+fn a_step_that_escapes_keeps_its_address_once_a_capture_has_seen_it() {
+    a_captured_step_escapes("arena");
+}
+
+#[test]
+fn an_escaping_step_keeps_its_address_in_count_mode_too() {
+    a_captured_step_escapes("count");
+}
+
+#[test]
+fn a_rogue_that_was_live_during_a_capture_stays_mapped() {
+    Machine::default().run(|gpu| {
+        let graph = gpu.graph();
+        let executable = gpu.pass(graph, || {
+            let rogue = gpu.scope(graph, "embed", || gpu.alloc(4 * MIB));
+            (gpu.capture(|| _ = gpu.fill(rogue.address, 4 * MIB, gpu.stream)), gpu.free(rogue)).0
+        });
+        gpu.trim();
+        gpu.cuda.launch(executable, gpu.stream).unwrap();
+        assert_eq!(gpu.books().graph_bytes, 4 * MIB);
+    });
+}
+
+#[test]
+fn idle_memory_makes_way_for_a_captured_allocation() {
+    Machine::with_devices(&[GIB]).simulate(|gpu| {
+        gpu.free_plain(gpu.alloc_plain(500 * MIB));
+        gpu.cuda.launch(gpu.capture(|| gpu.free(gpu.alloc(600 * MIB))), gpu.stream).unwrap();
+    });
+}
+
+#[test]
+fn a_capture_begins_while_another_threads_free_waits_for_it() {
+    Machine::default().simulate(|gpu| {
+        let (plain, gate) = (gpu.cuda.alloc(4 * MIB).unwrap(), gpu.block(gpu.new_stream()));
+        let synchronisations = gpu.sim().get("calls:cuCtxSynchronize");
+        let free = std::thread::spawn(move || gpu.cuda.free(plain));
+        while gpu.sim().get("calls:cuCtxSynchronize") == synchronisations {
+            std::thread::yield_now();
+        }
+        gpu.capture(|| ());
+        gate.open();
+        free.join().unwrap().unwrap();
+    });
+}
+
+fn a_second_devices_stream_joins(used_before: bool) {
+    Machine::with_devices(&[GIB; 2]).simulate(|gpu| {
+        gpu.cuda.use_device(Ordinal(1)).unwrap();
+        let far = gpu.new_stream();
+        let pair = || gpu.cuda.free_async(gpu.cuda.alloc_async(4 * MIB, far).unwrap(), far).unwrap();
+        used_before.then(pair);
+        gpu.cuda.use_device(Ordinal(0)).unwrap();
+        gpu.capture(|| {
+            gpu.cuda.order_after(far, gpu.stream).unwrap();
+            gpu.cuda.use_device(Ordinal(1)).unwrap();
+            pair();
+            gpu.cuda.order_after(gpu.stream, far).unwrap();
+        });
+        assert_eq!(gpu.stats(Ordinal(1)).unwrap().ordered_allocations, u64::from(used_before));
+        (0..8).for_each(|round| gpu.cuda.free(gpu.cuda.alloc((300 + 2 * round) * MIB).unwrap()).unwrap());
+    });
+}
+
+#[test]
+fn a_capture_can_spread_to_a_device_in_use() {
+    a_second_devices_stream_joins(true);
+}
+
+#[test]
+fn a_capture_can_spread_to_a_device_not_used_before() {
+    a_second_devices_stream_joins(false);
+}

@@ -1,5 +1,6 @@
 //! A driver that refuses, lags or runs out of addresses.
 
+use vramp::driver::PointerAttribute;
 use vramp::runtime::RegionHandle;
 
 use crate::support::*;
@@ -90,4 +91,30 @@ fn where_mapping_is_refused_allocations_and_graphs_still_work() {
         let error = gpu.create_scratch(Ordinal(0), MIB).unwrap_err();
         assert!(error.kind == ErrorKind::Unsupported && error.message.contains("cuMemAddressReserve"), "{error}");
     });
+}
+
+#[test]
+fn unused_reservations_make_way_for_a_larger_one() {
+    Machine::default().knob("max_reserved_bytes", 4096 * GIB).simulate(|gpu| {
+        (1..=7).for_each(|halves| gpu.destroy_region(gpu.region(halves * 512 * GIB)).unwrap());
+        assert_eq!(gpu.books().address_bytes, gpu.sim().get("reserved_bytes"));
+    });
+}
+
+fn plain_pages_are_for_rdma(profile: usize, expected: usize) {
+    Machine::default().knob("rdma", profile).simulate(|gpu| {
+        let capable = |block: Block| gpu.cuda.pointer_attribute(block.address, PointerAttribute::IS_RDMA_CAPABLE);
+        assert_eq!([gpu.alloc_plain(MIB), gpu.alloc(MIB)].map(capable), [Ok(expected), Ok(0)]);
+        assert_eq!(gpu.books().driver_allocations, 0);
+    });
+}
+
+#[test]
+fn rdma_is_asked_for_where_it_works() {
+    plain_pages_are_for_rdma(1, 1);
+}
+
+#[test]
+fn rdma_is_left_out_where_it_is_advertised_falsely() {
+    plain_pages_are_for_rdma(2, 0);
 }

@@ -179,3 +179,44 @@ fn large_gaps_are_moved_to_spare_growth_until_the_heap_comes_to_rest() {
         assert_eq!(maps[9], maps[11]);
     });
 }
+
+#[test]
+fn at_the_cap_a_block_uses_the_gaps_between_larger_ones() {
+    Machine::capped(1056 * MIB).run(|gpu| {
+        for (size, count, smaller) in [(33 * MIB, 32, 30 * MIB), (1536 * KIB, 704, MIB)] {
+            let mut blocks: Vec<_> = (0..count).map(|_| gpu.cuda.alloc_async(size, gpu.stream).unwrap()).collect();
+            blocks.iter().step_by(2).for_each(|block| gpu.cuda.free_async(*block, gpu.stream).unwrap());
+            blocks.iter_mut().step_by(2).for_each(|block| *block = gpu.cuda.alloc_async(smaller, gpu.stream).unwrap());
+            blocks.into_iter().for_each(|block| gpu.cuda.free_async(block, gpu.stream).unwrap());
+            gpu.assert_nothing_is_left();
+        }
+    });
+}
+
+#[test]
+fn at_the_cap_a_stream_reuses_its_own_frees_of_another_size_without_waiting() {
+    Machine::capped(256 * MIB).run(|gpu| {
+        for [first, second] in [[256 * MIB, 16 * MIB], [16 * MIB, 256 * MIB]] {
+            let gate = gpu.block(gpu.stream);
+            for size in [first, second] {
+                (0..256 * MIB / size)
+                    .map(|_| gpu.alloc(size))
+                    .collect::<Vec<_>>()
+                    .into_iter()
+                    .for_each(|block| gpu.free(block));
+            }
+            gate.open();
+            gpu.assert_nothing_is_left();
+        }
+    });
+}
+
+#[test]
+fn a_free_that_is_hidden_behind_seconds_of_later_work_is_still_waited_for() {
+    Machine::capped(256 * MIB).simulate(|gpu| {
+        gpu.free(gpu.alloc(160 * MIB));
+        let gate = gpu.block(gpu.stream);
+        std::thread::spawn(move || (std::thread::sleep(std::time::Duration::from_millis(3500)), gate.open()));
+        assert!(gpu.try_alloc_on(160 * MIB, gpu.new_stream()).is_ok());
+    });
+}

@@ -10,4 +10,5 @@ mod page_out;
 mod random;
 mod regions;
 mod rogues;
+mod stress;
 mod support;

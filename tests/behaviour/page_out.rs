@@ -1,6 +1,6 @@
 //! Regions whose pages are saved by a callback before they go.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Barrier, OnceLock};
 
 use parking_lot::Mutex;
 use vramp::runtime::RegionHandle;
@@ -78,5 +78,55 @@ fn a_hook_runs_callbacks_last_and_only_where_the_region_allows_it() {
         let after_taking_more =
             || (gpu.cuda.alloc(2 * PAGE).is_ok(), regions.map(|region| gpu.resident(region) / PAGE));
         assert_eq!([(); 3].map(|()| after_taking_more()), [(true, [2, 2, 0]), (true, [2, 0, 0]), (false, [2, 0, 0])]);
+    });
+}
+
+#[test]
+fn a_page_that_is_used_during_its_callback_does_not_end_the_search() {
+    Machine::capped(2 * PAGE).run(|gpu| {
+        let once = std::sync::Once::new();
+        saving_region(gpu, false, move |region, offset| {
+            once.call_once(|| _ = gpu.on_another_thread(|| gpu.touch(region, offset, 1)));
+            true
+        });
+        assert!(gpu.touch(gpu.region(PAGE), 0, 1).is_some());
+    });
+}
+
+#[test]
+fn a_thread_that_waits_for_a_callback_keeps_its_place_among_the_streams() {
+    Machine::capped(80 * MIB).simulate(|gpu| {
+        let (held, gate) = (gpu.alloc(16 * MIB), Arc::new(OnceLock::new()));
+        let closed = gate.clone();
+        // So many streams make vramp close the queues of the threads that look idle.
+        let crowd = move || {
+            gpu.cuda.use_device(Ordinal(0)).unwrap();
+            let streams = (0..254).map(|_| gpu.new_stream()).inspect(|stream| gpu.cuda.free_async(0, *stream).unwrap());
+            let last = streams.reduce(|_, stream| stream).unwrap();
+            gpu.cuda.order_after(last, gpu.stream).unwrap();
+            (gpu.block(last), gpu.free_on(held, last)).0
+        };
+        saving_region(gpu, true, move |_, _| !closed.get_or_init(|| gpu.on_another_thread(crowd)).is_open());
+        assert!(!gpu.alloc_on(16 * MIB, Stream::PER_THREAD).overlaps(&held));
+        gate.wait().open();
+    });
+}
+
+#[test]
+fn a_callback_may_take_a_lock_that_an_allocating_thread_holds() {
+    Machine::capped(4 * PAGE).run(|gpu| {
+        let (interpreter, entered) = (Arc::new(Mutex::new(())), Arc::new(Barrier::new(2)));
+        let (lock, signal) = (interpreter.clone(), entered.clone());
+        let region = saving_region(gpu, false, move |_, _| {
+            signal.wait();
+            let _held = lock.lock();
+            gpu.cuda.free_async(gpu.cuda.alloc_async(MIB, gpu.stream).unwrap(), gpu.stream).is_ok()
+        });
+        let held = interpreter.lock();
+        let eviction = std::thread::spawn(move || gpu.evict(region, 1));
+        entered.wait();
+        gpu.free(gpu.alloc(2 * PAGE));
+        drop(held);
+        assert_eq!(eviction.join().unwrap().unwrap(), PAGE);
     });
 }

@@ -145,3 +145,15 @@ fn a_step_that_stops_escaping_returns_to_the_graph() {
         assert_eq!(gpu.graph_stats(graph).unwrap().replayed, before.replayed + 1);
     });
 }
+
+#[test]
+fn rogues_of_dead_graphs_keep_few_addresses() {
+    Machine::with_devices(&[80 * GIB]).simulate(|gpu| {
+        let graph = gpu.graph();
+        for _ in 0..100 {
+            gpu.pass(graph, || gpu.cuda.alloc_async(2 * MIB, gpu.stream).unwrap());
+            gpu.reset_graph(graph).unwrap();
+        }
+        assert_eq!(gpu.books().address_bytes, 256 * GIB);
+    });
+}

@@ -6,7 +6,7 @@ use std::ops::Deref;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use parking_lot::Mutex;
-use vramp::driver::{Client, DriverResult, HostBuffer};
+use vramp::driver::{Client, CudaGraphExec, DriverResult, HostBuffer};
 use vramp::runtime::{DeviceStats, GraphHandle, RegionHandle, Runtime};
 use vramp::weights::RegionOptions;
 
@@ -168,6 +168,12 @@ impl Gpu {
     pub fn scope<T>(&self, graph: GraphHandle, name: &str, body: impl FnOnce() -> T) -> T {
         self.push_scope(graph, name).unwrap();
         (body(), self.pop_scope(graph).unwrap()).0
+    }
+
+    pub fn capture(&self, body: impl FnOnce()) -> CudaGraphExec {
+        self.cuda.begin_capture(self.stream).unwrap();
+        body();
+        self.cuda.end_capture(self.stream).unwrap()
     }
 
     pub fn region(&self, size: usize) -> RegionHandle {
