@@ -3,6 +3,7 @@
 
 pub mod channel;
 pub mod launch;
+pub mod pause;
 
 use std::cell::Cell;
 use std::ffi::OsStr;
