@@ -1,0 +1,16 @@
+"""The real driver's entry points, its helper threads and its own `cuGetProcAddress`."""
+
+import stub_driver
+from support import BUILD, LIBRARY, output
+
+
+def test_a_late_load_is_safe_while_threads_call_the_driver(tmp_path):
+    program = stub_driver.late_attach_program(tmp_path)
+    for scenario in ["calling"] * 20 + ["holding_locks", "unreachable_and_asleep"]:
+        assert output(program, LIBRARY, scenario) == "attached\n", scenario
+
+
+def test_every_way_of_finding_a_function_reaches_its_hook_once(tmp_path):
+    inputs = stub_driver.PROGRAMS / "lookups.c", LIBRARY, f"-Wl,-rpath,{BUILD}", "-Wl,--unresolved-symbols=ignore-all"
+    program = stub_driver.compile_plain(tmp_path / "lookups", *inputs)
+    assert output(program, LD_PRELOAD="libcuda.so.1") == "34 plain, 64 ordered\n"

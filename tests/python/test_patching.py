@@ -1,0 +1,91 @@
+"""Entry points of many shapes are hooked, all of them or none, and a failure leaves a working program."""
+
+import json
+import re
+from types import SimpleNamespace
+
+import pytest
+import stub_driver
+from stub_driver import IMMOVABLE, PROLOGUES
+from support import LIBRARY, output, python
+
+FREES = {"cuMemFree_v2", "cuMemFreeAsync", "cuMemFreeAsync_ptsz"}
+ALLOCATIONS = {"cuMemAlloc_v2", "cuMemAllocAsync", "cuMemAllocAsync_ptsz"}
+ALWAYS = 1 << 30
+
+PROGRAM = """
+    import ctypes, json, sys, simulated, vramp
+    cuda = simulated.start()
+    def entries():
+        return {name: ctypes.string_at(cuda.library[name], 5) for name in sys.argv[1:]}
+    before, refusal = entries(), None
+    try:
+        vramp.init()
+    except vramp.Error as error:
+        refusal = f"{error.code.name}: {error}"
+    blocks = cuda.cuMemAlloc_v2(4096), cuda.cuMemAllocAsync(4096, 0)
+    for block in blocks:
+        cuda.write(block, b"intact")
+        assert cuda.read(block, 6) == b"intact"
+    cuda.cuMemFree_v2(blocks[0])
+    rival_calls = cuda.library.count_rival_calls()
+    cuda.cuMemPoolTrimTo(cuda.cuDeviceGetDefaultMemPool(0), 0)
+    rival_calls = cuda.library.count_rival_calls() - rival_calls
+    cuda.cuMemFreeAsync(blocks[1], 0)
+    assert cuda.simulator["violations"] == 0
+    print(json.dumps({
+        "refusal": refusal,
+        "patched": [name for name, code in entries().items() if code != before[name]],
+        "served": None if refusal else [vramp.stats().plain_allocations, vramp.stats().ordered_allocations],
+        "rival_calls": rival_calls,
+    }))
+"""
+
+
+def attach(*libraries, **variables):
+    command = *python(PROGRAM), *stub_driver.simulator_exports()
+    printed = output(*command, LD_PRELOAD=":".join(map(str, libraries)), VRAMP_LIBRARY=LIBRARY, **variables)
+    return SimpleNamespace(**json.loads(printed))
+
+
+@pytest.fixture(scope="module")
+def obstructed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("obstructed")
+    return stub_driver.obstacles(folder), stub_driver.build(folder, PROLOGUES["NVIDIA's"])
+
+
+@pytest.mark.parametrize("prologue", PROLOGUES)
+def test_an_entry_is_hooked_whatever_it_begins_with(prologue, tmp_path):
+    outcome = attach(stub_driver.build(tmp_path, PROLOGUES[prologue]))
+    assert (outcome.refusal, outcome.served) == (None, [1, 1])
+    assert set(outcome.patched) >= FREES | ALLOCATIONS
+    # A hook that was there first still sees both calls, of which vramp hooks one.
+    assert (outcome.rival_calls >= 2) == prologue.startswith("another hook")
+
+
+@pytest.mark.parametrize("name", ["cuMemFreeAsync", "cuMemAllocAsync_ptsz"])
+def test_one_entry_that_cannot_be_moved_leaves_all_alone(name, tmp_path):
+    outcome = attach(stub_driver.build(tmp_path, PROLOGUES["NVIDIA's"], **{name: IMMOVABLE}))
+    assert outcome.refusal.startswith(f"UNSUPPORTED: {name} cannot be detoured")
+    assert outcome.patched == []
+
+
+def test_a_refused_protection_change_takes_the_earlier_hooks_out(obstructed):
+    outcome = attach(*obstructed, REFUSE_FIRST=3, REFUSE_LAST=3)
+    assert re.match(r"UNSUPPORTED: cu\w+ cannot be detoured: .*Permission denied", outcome.refusal)
+    assert outcome.patched == []
+
+
+def test_hooks_that_cannot_be_taken_out_never_allocate_without_freeing(obstructed):
+    hooks = len(attach(*obstructed).patched)
+    # The last hook is refused, and so is the removal of the one before it, or of every one.
+    for first, last in [(3, ALWAYS), (hooks, hooks + 1), (hooks, ALWAYS)]:
+        outcome = attach(*obstructed, REFUSE_FIRST=first, REFUSE_LAST=last)
+        assert outcome.refusal and len(outcome.patched) == first - 1
+        assert set(outcome.patched) >= FREES or not set(outcome.patched) & ALLOCATIONS
+
+
+def test_a_patch_that_does_not_hold_is_noticed(obstructed):
+    outcome = attach(*obstructed, UNDO=2)
+    assert "does not lead to the hook" in outcome.refusal
+    assert outcome.patched == []
