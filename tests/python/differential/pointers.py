@@ -20,8 +20,18 @@ def relative(block, address):
     return block.at(offset).name if 0 <= offset <= block.size else "elsewhere" if int(address) else "null"
 
 
+def is_opened_by_other_contexts(world, block):
+    """Peer access joins two contexts, but mapped memory can be opened only to a whole device."""
+    if not (block.context and world.current) or block.is_open_to(world.current):
+        return False
+    neighbours = (context for context in world.contexts if context.device == world.current.device)
+    return any(peer.device == block.context.device for context in neighbours for peer in context.peers)
+
+
 def describe(world, block, attribute, answer):
     value = int(answer)
+    if attribute == Attribute.CU_POINTER_ATTRIBUTE_ACCESS_FLAGS and is_opened_by_other_contexts(world, block):
+        return "any"
     if attribute in ADDRESSES:
         return relative(block, value)
     if value and attribute == Attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID:
