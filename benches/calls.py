@@ -41,6 +41,10 @@ def measure(name: str) -> dict[str, float]:
     device, stream = Device(), torch.cuda.Stream()
     run, handle = timed_loops(device), stream.cuda_stream
     figures = {"stream-ordered, ns": min(run("ordered_pairs", 4 * MIB, 1000, handle) for _ in range(200))}
+    others = [torch.cuda.Stream() for _ in range(8)]
+    handles = (ctypes.c_void_p * 8)(*(other.cuda_stream for other in others))
+    on_threads = (run("pairs_on_threads", 20_000, ctypes.addressof(handles), 8) for _ in range(3))
+    figures["stream-ordered, 8 threads on 8 streams, ns"] = min(on_threads)
     for size in (4, 32, 256):
         figures[f"cuMemAlloc {size} MiB, ns"] = min(run("plain_pairs", size * MIB, 50) for _ in range(10))
 

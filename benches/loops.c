@@ -1,5 +1,6 @@
 /* The timed loops of the call benchmarks. They are in C so that the interpreter's overhead is not measured.
  * Each gives nanoseconds per allocate-and-free pair, or -1 if a call failed. */
+#include <pthread.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <time.h>
@@ -51,4 +52,33 @@ double pairs_among_live(const driver_t *driver, size_t live, size_t changing, si
     for (size_t index = 0; index < live; index++) failed |= driver->release_async(blocks[index], stream);
     free(blocks);
     return failed ? -1 : elapsed / count;
+}
+
+typedef struct {
+    const driver_t *driver;
+    size_t count;
+    void *stream;
+    pthread_t thread;
+    double nanoseconds;
+} worker_t;
+
+static void *work(void *argument) {
+    worker_t *worker = argument;
+    worker->nanoseconds = ordered_pairs(worker->driver, 4 << 20, worker->count, worker->stream);
+    return NULL;
+}
+
+/* One thread for each stream, each making `count` pairs. The result is the wall time over all their pairs. */
+double pairs_on_threads(const driver_t *driver, size_t count, void **streams, size_t threads) {
+    worker_t workers[threads];
+    double start = now_ns();
+    for (size_t index = 0; index < threads; index++) {
+        workers[index] = (worker_t){.driver = driver, .count = count, .stream = streams[index]};
+        if (pthread_create(&workers[index].thread, NULL, work, &workers[index]) != 0) abort();
+    }
+    int failed = 0;
+    for (size_t index = 0; index < threads; index++) {
+        failed |= pthread_join(workers[index].thread, NULL) != 0 || workers[index].nanoseconds < 0;
+    }
+    return failed ? -1 : (now_ns() - start) / (count * threads);
 }

@@ -21,6 +21,8 @@ pub mod driver;
 
 pub mod os;
 
+mod sync;
+
 mod index;
 
 pub mod size;

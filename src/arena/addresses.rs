@@ -60,16 +60,16 @@ impl AddressSpace {
                     return Ok(());
                 }
                 Err(_) if piece > size => piece = (piece / 2).next_multiple_of(self.alignment).max(size),
-                Err(_) if self.free_empty_pieces() => {}
+                Err(_) if self.free_empty_pieces(PREFERRED_PIECE) => {}
                 Err(error) => return Err(error),
             }
         }
     }
 
-    /// Gives back the outsize pieces that are unused: only as a last resort, since some drivers wear out when addresses come and go. Says whether any went.
-    fn free_empty_pieces(&mut self) -> bool {
+    /// Only as a last resort, since some drivers wear out when addresses come and go. Says whether any went.
+    pub fn free_empty_pieces(&mut self, larger_than: usize) -> bool {
         let is_freed = |start: &usize, size: &mut usize| {
-            *size > PREFERRED_PIECE
+            *size > larger_than
                 && self.free_by_start.get(start) == Some(size)
                 && self.driver.free_addresses(*start, *size).is_ok()
         };

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::{Arena, Claim, Marks, Need, PageId, Usage};
 use crate::driver::{Code, DriverError, DriverResult};
+use crate::sync;
 
 /// The pauses before each new try at a call that answered "not ready".
 const BACK_OFF: [Duration; 3] = [Duration::from_micros(50), Duration::from_micros(400), Duration::from_millis(3)];
@@ -96,7 +97,7 @@ impl Arena {
                 Err(DriverError { code: Code::NOT_READY, .. }) => self.counts.retries += 1,
                 result => return result,
             }
-            std::thread::sleep(pause);
+            sync::sleep(pause);
         }
         call()
     }

@@ -177,6 +177,11 @@ impl Arena {
         self.addresses.reserved()
     }
 
+    #[cfg(test)]
+    pub fn free_addresses(&mut self) {
+        self.addresses.free_empty_pieces(0);
+    }
+
     pub fn owns_address(&self, address: usize) -> bool {
         self.addresses.contains(address)
     }

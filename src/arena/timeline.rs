@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use crate::driver::{CaptureStatus, Context, Driver, DriverResult, Event, Stream};
 use crate::index::Index;
-use crate::os::ThreadToken;
+use crate::sync::ThreadToken;
 
 /// A queue with this many unfinished events is polled, then thinned.
 const MOST_CHECKPOINTS: usize = 512;

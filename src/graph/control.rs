@@ -6,7 +6,7 @@ use super::{Graph, GraphStats, Graphs};
 use crate::arena::{Arena, Marks, StreamKey};
 use crate::error::{ErrorKind, Result};
 use crate::heap::OrderedHeap;
-use crate::os::ThreadToken;
+use crate::sync::ThreadToken;
 
 /// Views are checked for use whenever their number has doubled, and not below this.
 const FEWEST_VIEWS_TO_CLEAN: usize = 64;

@@ -6,7 +6,7 @@ use super::{GraphBlock, Graphs, Order, Ticket};
 use crate::arena::QueueId;
 use crate::heap::OrderedBlock;
 use crate::index::Index;
-use crate::os::ThreadToken;
+use crate::sync::ThreadToken;
 
 impl Graphs {
     pub fn has_pass_here(&self) -> bool {

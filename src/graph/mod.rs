@@ -21,7 +21,7 @@ pub use serving::{GraphBlock, Plan, Ticket};
 
 use crate::arena::{Arena, Mark};
 use crate::driver::{Context, Stream};
-use crate::os::ThreadToken;
+use crate::sync::ThreadToken;
 use backing::Backing;
 use recorder::Recorder;
 

@@ -1,14 +1,12 @@
-//! What vramp needs from the operating system: shared libraries, thread identity and process exit.
+//! What vramp needs from the operating system: shared libraries, background threads, fork and exit.
 #![allow(unsafe_code)]
 
 pub mod channel;
 pub mod launch;
 pub mod pause;
 
-use std::cell::Cell;
 use std::ffi::OsStr;
 use std::io::Write;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use libloading::os::unix;
 
@@ -55,24 +53,6 @@ pub fn same_binary(first: usize, second: usize) -> bool {
         }
     };
     base(first) == base(second)
-}
-
-/// Names a thread for the life of the process. Unlike `std::thread::current`, it works during thread teardown.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct ThreadToken(u64);
-
-impl ThreadToken {
-    #[inline]
-    pub fn current() -> Self {
-        static NEXT: AtomicU64 = AtomicU64::new(1);
-        thread_local!(static TOKEN: Cell<u64> = const { Cell::new(0) });
-        TOKEN.with(|token| {
-            if token.get() == 0 {
-                token.set(NEXT.fetch_add(1, Ordering::Relaxed));
-            }
-            Self(token.get())
-        })
-    }
 }
 
 pub fn at_exit(handler: extern "C" fn()) {

@@ -9,6 +9,7 @@ use super::allocations::{Allocation, Source};
 use super::device::{Locked, State};
 use crate::arena::StreamKey;
 use crate::driver::{CaptureStatus, Code, Stream};
+use crate::sync;
 
 /// By then a thread that is synchronising is inside the driver's wait, which a new capture does not disturb. The work
 /// that it waits for may itself be waiting for the capturing thread.
@@ -24,7 +25,7 @@ impl Runtime {
         let Some(key) = self.key_in_use(stream) else { return begin() };
         self.change_captures(|captures| captures.push(key));
         for device in self.devices_in_use() {
-            drop(device.capture_gate.try_write_for(LONGEST_WAIT_FOR_SYNCHRONISERS));
+            sync::wait_for_readers(&device.capture_gate, LONGEST_WAIT_FOR_SYNCHRONISERS);
         }
         let code = begin();
         if code.succeeded() {

@@ -8,7 +8,7 @@ use super::device::{Locked, State};
 use super::reclaim::{Failure, Requester};
 use super::{Answer, Runtime};
 use crate::arena::{Claim, Need};
-use crate::driver::{CaptureStatus, Code, Context, Pool, Stream};
+use crate::driver::{CaptureStatus, Code, Context, DriverResult, Ordinal, Pool, Stream};
 use crate::heap::{ALIGNMENT, LARGEST_SMALL_BLOCK};
 use crate::size::MIB;
 
@@ -49,7 +49,7 @@ impl Runtime {
             _ => return Answer::Forward,
         }
         let known = self.pool_devices.lock().get(&pool).copied();
-        let ordinal = match known.map_or_else(|| self.driver.pool_device(pool, stream), Ok) {
+        let ordinal = match known.map_or_else(|| self.locate_pool(pool, stream), Ok) {
             Ok(ordinal) => ordinal,
             Err(error) => return Answer::Refused(error.code),
         };
@@ -59,6 +59,15 @@ impl Runtime {
         state.arena.watch_driver_pool(pool);
         let provided = state.provide_from_driver(size, DriverHeap::Pool(Some(pool)), from_driver);
         state.conclude(provided, size, None)
+    }
+
+    /// Asking makes the pool grow, most likely on the stream's device.
+    fn locate_pool(&self, pool: Pool, stream: Stream) -> DriverResult<Option<Ordinal>> {
+        if let Some(mut on) = self.enter(stream) {
+            let requester = Requester::Hook { queue: None, graph: None };
+            let _ = on.state.persist(requester, |state, claim| state.arena.admit(POOL_GROWTH, None, claim));
+        }
+        self.driver.pool_device(pool, stream)
     }
 
     /// Call after anything that may change which pool `cuMemAllocAsync` draws on.

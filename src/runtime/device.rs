@@ -3,7 +3,6 @@
 use std::ops::{Deref, DerefMut};
 use std::time::Instant;
 
-use parking_lot::{Mutex, MutexGuard, RwLock};
 use rustc_hash::FxHashMap;
 
 use super::allocations::Allocations;
@@ -18,6 +17,7 @@ use crate::graph::Graphs;
 use crate::heap::{OrderedHeap, PlainHeap};
 use crate::os;
 use crate::size::Bytes;
+use crate::sync::{Mutex, MutexGuard, RwLock};
 use crate::weights::{Regions, Scratch};
 
 /// What the driver's default pool would report for the stream-ordered memory that vramp serves in its place.

@@ -10,6 +10,8 @@ mod counted;
 mod device;
 mod free;
 mod graphs;
+#[cfg(test)]
+mod interleavings;
 mod peers;
 mod pointers;
 mod program_pages;
@@ -25,7 +27,6 @@ mod streams;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 
-use parking_lot::{Mutex, ReentrantMutex, RwLock};
 use rustc_hash::FxHashMap;
 
 pub use graphs::GraphHandle;
@@ -39,6 +40,7 @@ use crate::driver::{Code, Context, Driver, DriverResult, Ordinal, Pool};
 use crate::error::{ErrorKind, Result};
 use crate::os::{self, channel::Server};
 use crate::size::DeviceSizes;
+use crate::sync::{Mutex, ReentrantMutex, RwLock};
 use device::Device;
 use program_pages::ProgramPages;
 use settings::Settings;

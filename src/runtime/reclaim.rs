@@ -9,6 +9,7 @@ use crate::driver::DriverError;
 use crate::error::{Error, ErrorKind};
 use crate::graph::Ticket;
 use crate::size::{Bytes, MIB};
+use crate::sync;
 use crate::weights::{Callbacks, PageOut, Reach, Region, Victims};
 
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
@@ -23,10 +24,10 @@ const ROUNDS_BEFORE_HOLDING: usize = 12;
 /// What is released, a round at a time, to a driver that keeps answering "not ready".
 const OFFERINGS: [usize; 5] = [64 * MIB, 128 * MIB, 256 * MIB, 512 * MIB, 1024 * MIB];
 
-thread_local!(static IN_CALLBACK: Cell<bool> = const { Cell::new(false) });
+sync::per_thread!(static IN_CALLBACK: Cell<bool> = const { Cell::new(false) });
 
 pub(super) fn in_callback() -> bool {
-    IN_CALLBACK.get()
+    IN_CALLBACK.with(Cell::get)
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -161,8 +162,8 @@ impl Locked<'_> {
             }
             // A sleep overshoots by tens of microseconds, which would dominate a short wait.
             let pause = || match waited.as_micros() {
-                ..200 => std::thread::yield_now(),
-                _ => std::thread::sleep((waited / 16).min(Duration::from_millis(1))),
+                ..200 => sync::yield_now(),
+                _ => sync::sleep((waited / 16).min(Duration::from_millis(1))),
             };
             if hold_lock { pause() } else { self.unlocked(pause) }
         }
@@ -179,7 +180,7 @@ impl Locked<'_> {
     pub fn return_finished_memory(&mut self) {
         let (pending, start) = (self.arena.retired_marks(), Instant::now());
         while self.arena.timeline.progress(&pending) != Progress::Done && start.elapsed() < EVENT_LATENCY {
-            self.unlocked(std::thread::yield_now);
+            self.unlocked(sync::yield_now);
         }
         self.arena.release_pool();
     }
@@ -243,7 +244,7 @@ impl Locked<'_> {
         if in_callback() || !self.regions.iter().any(Region::is_paging_out) {
             return Reclaimed::Bytes(0);
         }
-        self.unlocked(|| std::thread::sleep(Duration::from_millis(2)));
+        self.unlocked(|| sync::sleep(Duration::from_millis(2)));
         Reclaimed::Contended
     }
 
@@ -266,9 +267,9 @@ impl Locked<'_> {
             return Err(Failure::Busy);
         }
         let saved = self.unlocked(|| {
-            IN_CALLBACK.set(true);
+            IN_CALLBACK.with(|flag| flag.set(true));
             let saved = (page.callback)(page.offsets.start, page.offsets.len());
-            IN_CALLBACK.set(false);
+            IN_CALLBACK.with(|flag| flag.set(false));
             saved
         });
         if saved { Ok(()) } else { Err(Failure::Callback { offset: page.offsets.start }) }

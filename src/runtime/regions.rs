@@ -10,6 +10,7 @@ use crate::arena::{Marks, StreamKey};
 use crate::driver::{CaptureStatus, Ordinal, Stream};
 use crate::error::{ErrorKind, Result};
 use crate::size::{Bytes, GIB};
+use crate::sync;
 use crate::weights::{Callbacks, PageState, Reach, Region, RegionOptions, RegionStats, Signature, Victims};
 
 /// For regions and scratch buffers. No driver has more addresses than this to give.
@@ -63,7 +64,7 @@ impl Runtime {
                     ErrorKind::Timeout.because("the region's page-out callback is still running on another thread")
                 );
             }
-            state.unlocked(|| std::thread::sleep(Duration::from_millis(1)));
+            state.unlocked(|| sync::sleep(Duration::from_millis(1)));
         }
         if let Some(region) = state.regions.remove(handle.0) {
             let last_use = region.destroy(&mut state.arena);

@@ -7,6 +7,7 @@ use super::device::Locked;
 use crate::arena::{Lane, StreamKey};
 use crate::driver::{CaptureStatus, Context, Stream};
 use crate::error::{ErrorKind, Result};
+use crate::sync;
 
 const RECENT_STREAMS: usize = 8;
 
@@ -20,7 +21,7 @@ struct Recent {
     lane: Lane,
 }
 
-thread_local!(static RECENT: [Cell<Option<Recent>>; RECENT_STREAMS] = const { [const { Cell::new(None) }; RECENT_STREAMS] });
+sync::per_thread!(static RECENT: [Cell<Option<Recent>>; RECENT_STREAMS] = const { [const { Cell::new(None) }; RECENT_STREAMS] });
 
 #[inline]
 fn recent_slot(stream: Stream) -> usize {

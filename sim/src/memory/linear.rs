@@ -164,7 +164,7 @@ impl Sim {
                 if let Some(queue) = allocation.freed_in {
                     self.linear.reusable.remove(&(queue, pool, allocation.size, address));
                 }
-                self.return_to_pool(pool, footprint, allocation.freed_in.is_some());
+                self.return_to_pool(pool, allocation.size, footprint, allocation.freed_in.is_some());
             }
             origin if origin.is_charged() => self.devices[allocation.device].refund(footprint),
             _ => {}
@@ -270,7 +270,7 @@ pub fn free_in_stream(call: &mut Call, address: usize, stream: Id) -> Result {
         let (buffer_id, size, footprint) = (allocation.buffer_id, allocation.size, allocation.footprint());
         if let Origin::Pool(pool) = allocation.origin {
             call.linear.reusable.insert((queue, pool, size, address));
-            call.pool_mut(pool).note_queued_free(footprint);
+            call.pool_mut(pool).note_queued_free(size, footprint);
         }
         call.enqueue(queue, Work::Free { address, buffer_id });
     }

@@ -28,7 +28,9 @@ pub struct Pool {
     reserved: usize,
     peak_reserved: usize,
     used: usize,
-    peak_used: usize,
+    /// `used` before rounding, which is what the pool reports.
+    requested: usize,
+    peak_requested: usize,
     /// Bytes whose free is queued: no longer used, but not yet releasable.
     draining: usize,
     destroyed: bool,
@@ -47,7 +49,8 @@ impl Pool {
         }
     }
 
-    pub fn note_queued_free(&mut self, bytes: usize) {
+    pub fn note_queued_free(&mut self, size: usize, bytes: usize) {
+        self.requested -= size;
         self.used -= bytes;
         self.draining += bytes;
     }
@@ -75,9 +78,12 @@ impl Sim {
         }
     }
 
-    pub fn return_to_pool(&mut self, id: Id, bytes: usize, was_draining: bool) {
+    pub fn return_to_pool(&mut self, id: Id, size: usize, bytes: usize, was_draining: bool) {
         let pool = self.pool_mut(id);
-        *(if was_draining { &mut pool.draining } else { &mut pool.used }) -= bytes;
+        if !was_draining {
+            pool.note_queued_free(size, bytes);
+        }
+        pool.draining -= bytes;
         self.drop_pool_if_finished(id);
     }
 
@@ -125,7 +131,8 @@ impl Sim {
         };
         let pool = self.pool_mut(id);
         pool.used += bytes;
-        pool.peak_used = pool.peak_used.max(pool.used);
+        pool.requested += size;
+        pool.peak_requested = pool.peak_requested.max(pool.requested);
         Ok(address)
     }
 
@@ -194,8 +201,8 @@ pub fn get_attribute(sim: &mut Sim, pool: Id, attribute: u32, out: Untyped) -> R
         RELEASE_THRESHOLD => pool.release_threshold,
         RESERVED_CURRENT => pool.reserved,
         RESERVED_HIGH => pool.peak_reserved,
-        USED_CURRENT => pool.used,
-        USED_HIGH => pool.peak_used,
+        USED_CURRENT => pool.requested,
+        USED_HIGH => pool.peak_requested,
         _ => return Err(INVALID_VALUE),
     };
     out.cast().write(bytes)
@@ -210,7 +217,7 @@ pub fn set_attribute(sim: &mut Sim, pool: Id, attribute: u32, value: Untyped) ->
         }
         RELEASE_THRESHOLD => pool.release_threshold = bytes()?,
         RESERVED_HIGH if bytes()? == 0 => pool.peak_reserved = pool.reserved,
-        USED_HIGH if bytes()? == 0 => pool.peak_used = pool.used,
+        USED_HIGH if bytes()? == 0 => pool.peak_requested = pool.requested,
         _ => return Err(INVALID_VALUE),
     }
     Ok(())

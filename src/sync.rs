@@ -1,0 +1,46 @@
+//! Locks, pauses and thread-local state. In unit tests they are shuttle's, which explores the orders of threads.
+
+use std::cell::Cell;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use parking_lot::lock_api;
+#[cfg(not(test))]
+pub use {
+    parking_lot::{Mutex, MutexGuard, RawMutex, RwLock},
+    std::thread::{sleep, yield_now},
+    std::thread_local as per_thread,
+};
+#[cfg(test)]
+pub use {
+    shuttle::thread::{sleep, yield_now},
+    shuttle::thread_local as per_thread,
+    shuttle_parking_lot::{Mutex, MutexGuard, RawMutex, RwLock},
+};
+
+pub type ReentrantMutex<T> = lock_api::ReentrantMutex<RawMutex, parking_lot::RawThreadId, T>;
+
+pub fn wait_for_readers(lock: &RwLock<()>, patience: Duration) {
+    #[cfg(not(test))]
+    drop(lock.try_write_for(patience));
+    #[cfg(test)]
+    drop((lock.write(), patience));
+}
+
+/// Names a thread for the life of the process. Unlike `std::thread::current`, it works during thread teardown.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ThreadToken(u64);
+
+impl ThreadToken {
+    #[inline]
+    pub fn current() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        per_thread!(static TOKEN: Cell<u64> = const { Cell::new(0) });
+        TOKEN.with(|token| {
+            if token.get() == 0 {
+                token.set(NEXT.fetch_add(1, Ordering::Relaxed));
+            }
+            Self(token.get())
+        })
+    }
+}
