@@ -29,7 +29,7 @@ class Vramp(Driver):
         self.vramp = vramp
         vramp.init()
 
-    def limit(self, size: int, free: int) -> None:
+    def limit(self, size: int) -> None:
         self.vramp.init(max_vram=size)
 
     def graph(self, stream: Any) -> Pass:
@@ -56,8 +56,10 @@ class Aimdo(Driver):
         if not self.control.init_device(0):
             raise RuntimeError("comfy-aimdo did not start")
 
-    def limit(self, size: int, free: int) -> None:
-        self.control.set_simple_vram_headroom(free - size)
+    def limit(self, size: int) -> None:
+        import torch
+
+        self.control.set_simple_vram_headroom(torch.cuda.get_device_properties(0).total_memory - size)
 
     def graph(self, stream: Any) -> Pass:
         from comfy_aimdo import malloc_graph

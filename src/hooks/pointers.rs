@@ -41,6 +41,7 @@ impl Pointer {
         Some(match (attribute, *kind) {
             (Attribute::RANGE_START, _) => Value::Wide(range.start),
             (Attribute::RANGE_SIZE, _) => Value::Wide(range.len()),
+            (Attribute::SYNC_MEMOPS, _) => Value::Narrow(1),
             (Attribute::HANDLE_TYPES, _) => Value::Wide(0),
             (Attribute::BUFFER_ID, Plain { buffer_id, .. } | Pooled { buffer_id, .. }) => Value::Wide(buffer_id),
             (Attribute::CONTEXT, Plain { context, .. }) => Value::Wide(context.0),
@@ -106,7 +107,7 @@ pub unsafe extern "C" fn get_several(
 
 pub unsafe extern "C" fn set(value: *const c_void, attribute: u32, address: usize) -> Code {
     guarded(|runtime| match runtime.describe(address) {
-        // The driver reports it as set for mapped memory already, but refuses to set it there.
+        // The driver has it set on its own allocations from the start, and refuses to set it on mapped memory.
         Pointer::Live(_) if Attribute(attribute) == Attribute::SYNC_MEMOPS && !value.is_null() => Code::SUCCESS,
         // SAFETY: the arguments are the caller's.
         pointer => unsafe {

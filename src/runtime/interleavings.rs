@@ -3,6 +3,8 @@
 
 use std::sync::Arc;
 
+use shuttle::scheduler::{PctScheduler, RandomScheduler};
+
 use super::settings::Settings;
 use super::{Answer, Runtime};
 use crate::driver::{Client, Code, Driver, Ordinal, Stream};
@@ -109,5 +111,7 @@ fn no_order_of_threads_deadlocks_loses_a_capture_or_unbalances_the_books() {
     let orders = 100 * std::env::var("VRAMP_TEST_SEEDS").map_or(3, |seeds| seeds.parse().unwrap());
     let mut config = shuttle::Config::new();
     config.stack_size = MIB;
-    shuttle::Runner::new(shuttle::scheduler::RandomScheduler::new_from_seed(1, orders), config).run(one_order);
+    shuttle::Runner::new(RandomScheduler::new_from_seed(1, orders), config.clone()).run(one_order);
+    // This one holds a thread back for long stretches, which chance almost never does.
+    shuttle::Runner::new(PctScheduler::new_from_seed(1, 3, orders), config).run(one_order);
 }
