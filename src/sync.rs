@@ -13,12 +13,18 @@ pub use {
 };
 #[cfg(test)]
 pub use {
-    shuttle::thread::{sleep, yield_now},
+    shuttle::thread::yield_now,
     shuttle::thread_local as per_thread,
     shuttle_parking_lot::{Mutex, MutexGuard, RawMutex, RwLock},
 };
 
 pub type ReentrantMutex<T> = lock_api::ReentrantMutex<RawMutex, parking_lot::RawThreadId, T>;
+
+/// Shuttle's own sleep does not make a favoured thread give way.
+#[cfg(test)]
+pub fn sleep(_: Duration) {
+    yield_now();
+}
 
 pub fn wait_for_readers(lock: &RwLock<()>, patience: Duration) {
     #[cfg(not(test))]
