@@ -17,6 +17,8 @@ mod heap;
 
 mod arena;
 
+pub mod plan;
+
 pub mod driver;
 
 pub mod os;
