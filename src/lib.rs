@@ -2,9 +2,11 @@
 //!
 //! The stable interfaces are the C ABI, the Python package and the command. The Rust API serves this workspace only.
 
-// Each layer uses only those listed after it.
+// Each layer uses only those listed after it. The header's generator knows types by their bare names, so it is kept
+// out of the layers that have none for it.
 mod capi;
 
+/// cbindgen:ignore
 pub mod hooks;
 
 pub mod runtime;
@@ -13,16 +15,22 @@ pub mod graph;
 
 pub mod weights;
 
+/// cbindgen:ignore
 mod heap;
 
+/// cbindgen:ignore
 mod arena;
 
+/// cbindgen:ignore
 pub mod plan;
 
+/// cbindgen:ignore
 pub mod driver;
 
+/// cbindgen:ignore
 pub mod os;
 
+/// cbindgen:ignore
 mod sync;
 
 mod index;
