@@ -5,7 +5,7 @@ use std::cmp::{Ordering, Reverse};
 use rustc_hash::FxHashMap;
 
 /// Fewer sightings than this could be chance.
-const LEAST_RECURRENCES: usize = 4;
+const LEAST_RECURRENCES: usize = 8;
 
 /// The period that explains the longest end of `items`, if it covers half of them and is seen `repeats` times.
 pub fn final_period(items: &[u64], repeats: usize) -> Option<usize> {

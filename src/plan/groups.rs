@@ -9,6 +9,7 @@ use super::timings::Timings;
 const LARGEST_SHARE: f64 = 1.0;
 const SMALLEST_SHARE: f64 = 1e-3;
 
+#[derive(Clone)]
 pub struct Groups {
     pub ends: Vec<usize>,
     /// How much each streams, where a usual group streams 1.

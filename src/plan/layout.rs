@@ -66,11 +66,6 @@ impl<'a> Layout<'a> {
         self.pass_steps..self.step_pages.len()
     }
 
-    /// How many pages must stream to make room for a ring of this size.
-    pub fn streamed_pages(&self, ring_pages: usize) -> usize {
-        self.used_pages + ring_pages - self.budget_pages
-    }
-
     pub fn all_resident(&self) -> Vec<Placement> {
         let placement = |steps: &[usize]| if steps.is_empty() { Placement::Unused } else { Placement::Resident };
         self.page_steps.iter().map(placement).collect()

@@ -8,6 +8,7 @@ mod layout;
 mod lists;
 mod order;
 mod ranking;
+mod ring_sizes;
 mod search;
 mod segments;
 mod simulate;

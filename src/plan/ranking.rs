@@ -24,8 +24,6 @@ struct Rank {
 }
 
 impl Rank {
-    const STRAY_OUTSIZE_COST: usize = 1;
-
     fn compare(&self, other: &Self) -> Ordering {
         let tier = |rank: &Self| if rank.outsize { usize::MAX } else { rank.cost };
         tier(self).cmp(&tier(other)).then(self.level.total_cmp(&other.level))
@@ -98,7 +96,7 @@ impl<'a> Ranker<'a> {
                     Rank { outsize: false, cost: 0, level: position }
                 } else {
                     // It grows with the ring, which holds two groups' shares.
-                    Rank { outsize: false, cost: Rank::STRAY_OUTSIZE_COST, level: position / 2.0 }
+                    Rank { outsize: false, cost: 1, level: position / 2.0 }
                 });
             }
         }
