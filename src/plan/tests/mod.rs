@@ -1,2 +1,9 @@
+mod budgets;
+mod caching;
+mod estimates;
+mod learning;
 mod models;
 mod random;
+mod residency;
+mod targets;
+mod validation;
