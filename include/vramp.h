@@ -348,12 +348,6 @@ typedef struct vramp_region_stats_t {
  */
 typedef uint64_t vramp_address_t;
 
-
-
-
-
-
-
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -461,7 +455,8 @@ enum vramp_error_t vramp_region_fault(struct vramp_region_t *region,
 
 /**
  * Drops the pin of one fault of exactly this range. Its work need only be queued, on the `stream_count` streams
- * given. With none given, eviction waits for all the work queued on the device so far.
+ * given. With none given, eviction waits for all the work queued on the device so far. If one is capturing, the
+ * pages stay resident for its CUDA graph until `vramp_region_evict` takes them.
  */
 enum vramp_error_t vramp_region_unpin(struct vramp_region_t *region,
                                       size_t offset,

@@ -26,6 +26,12 @@ pub fn sleep(_: Duration) {
     yield_now();
 }
 
+/// Marks a point, with no lock call beside it, at which other threads must be free to run.
+pub fn allow_any_delay() {
+    #[cfg(test)]
+    yield_now();
+}
+
 pub fn wait_for_readers(lock: &RwLock<()>, patience: Duration) {
     #[cfg(not(test))]
     drop(lock.try_write_for(patience));

@@ -28,6 +28,8 @@ impl Usage {
 #[derive(Default)]
 pub(super) struct Access {
     peers: [Vec<Grant>; 2],
+    /// Grants that some mappings may lack, or still have, because a change failed.
+    in_doubt: [Vec<Grant>; 2],
     /// Every accessible mapping by its start, with its end.
     mapped: BTreeMap<usize, (usize, Usage)>,
 }
@@ -49,8 +51,10 @@ impl Arena {
 
     /// Replaces the other devices' rights, for present and future mappings.
     pub fn set_peers(&mut self, usage: Usage, peers: Vec<Grant>) -> DriverResult {
-        let old = std::mem::replace(&mut self.access.peers[usage.list()], peers.clone());
-        let gone = old.iter().filter(|old| peers.iter().all(|new| new.location != old.location));
+        let mut old = std::mem::replace(&mut self.access.peers[usage.list()], peers.clone());
+        let in_doubt = std::mem::take(&mut self.access.in_doubt[usage.list()]);
+        old.retain(|old| in_doubt.iter().all(|doubted| doubted.location != old.location));
+        let gone = old.iter().chain(&in_doubt).filter(|old| peers.iter().all(|new| new.location != old.location));
         let added = peers.iter().filter(|new| !old.contains(new)).copied();
         let changes: Vec<_> = gone.map(|grant| grant.revoked()).chain(added).collect();
         let affected = self.access.mapped.iter().filter(|(_, (_, held))| held.list() == usage.list());
@@ -58,6 +62,7 @@ impl Arena {
             let set = || self.driver.set_access(*start, end - start, &changes);
             set().or_else(|_| set())
         };
-        if changes.is_empty() { Ok(()) } else { affected.map(apply).fold(Ok(()), Result::and) }
+        let applied = if changes.is_empty() { Ok(()) } else { affected.map(apply).fold(Ok(()), Result::and) };
+        applied.inspect_err(|_| self.access.in_doubt[usage.list()] = changes)
     }
 }

@@ -81,6 +81,8 @@ pub struct Arena {
     device: Ordinal,
     /// The contexts seen on this device. vramp makes none of its own.
     contexts: Vec<Context>,
+    /// Other devices' contexts that have access to this one's memory.
+    pub peer_contexts: Vec<Context>,
     pub timeline: Timeline,
     pub ledger: Ledger,
     pub counts: MappingCounts,
@@ -108,6 +110,7 @@ impl Arena {
             driver,
             device,
             contexts: vec![context],
+            peer_contexts: Vec::new(),
             timeline: Timeline::new(driver),
             ledger: Ledger::new(info.total, info.free, limits, Instant::now()),
             counts: MappingCounts::default(),
@@ -150,9 +153,9 @@ impl Arena {
         !self.contexts.is_empty()
     }
 
-    /// Marks everything queued on the device, for memory whose streams are unknown.
+    /// Marks everything queued on the device and its peers, for memory whose streams are unknown.
     pub fn mark_device(&mut self) -> Marks {
-        self.contexts.iter().map(|context| self.timeline.mark_context(*context)).collect()
+        self.contexts.iter().chain(&self.peer_contexts).map(|context| self.timeline.mark_context(*context)).collect()
     }
 
     /// Whether freed memory is likely to be wanted elsewhere soon, so that frees should get their events at once.

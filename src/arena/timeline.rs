@@ -474,9 +474,4 @@ impl Timeline {
         }
         self.open_captures = count;
     }
-
-    /// Notes a capture that began before vramp was loaded. Its first stream is unknown, so any ending ends it.
-    pub fn adopt_capture(&mut self) {
-        self.open_captures = 1;
-    }
 }

@@ -89,6 +89,18 @@ impl Driver {
         result
     }
 
+    /// Waits for the current context as `cuMemFree` does, which leaves a capture alone in relaxed mode.
+    pub fn synchronize_beside_captures(&self) -> DriverResult {
+        // Smaller blocks share a page, and their free may have nothing to wait for.
+        const WHOLE_PAGE: usize = 2 << 20;
+        let mut address = 0;
+        // SAFETY: the output is a live local.
+        unsafe { call!(self.table.alloc, &mut address, WHOLE_PAGE) }?;
+        // SAFETY: the block was made above.
+        let free = || unsafe { call!(self.table.free, address) };
+        free().or_else(|_| free())
+    }
+
     /// Waits for the current context. It destroys any capture under way there.
     pub fn synchronize(&self) -> DriverResult {
         // SAFETY: the call takes no arguments.

@@ -88,6 +88,9 @@ entry_points! {
     primary_release_v1 = "cuDevicePrimaryCtxRelease"(Ordinal);
     primary_reset = "cuDevicePrimaryCtxReset_v2"(Ordinal);
     primary_reset_v1 = "cuDevicePrimaryCtxReset"(Ordinal);
+    context_create = "cuCtxCreate_v2"(*mut Context, u32, Ordinal);
+    context_create_v3 = "cuCtxCreate_v3"(*mut Context, usize, i32, u32, Ordinal);
+    context_create_v4 = "cuCtxCreate_v4"(*mut Context, usize, u32, Ordinal);
     context_destroy = "cuCtxDestroy_v2"(Context);
     context_destroy_v1 = "cuCtxDestroy"(Context);
     enable_peer = "cuCtxEnablePeerAccess"(Context, u32);

@@ -26,14 +26,26 @@ ending_hooks! {
     primary_reset_v1(Ordinal) = end_primary(true);
 }
 
-pub unsafe extern "C" fn primary_retain(out: *mut Context, device: Ordinal) -> Code {
-    guarded(|runtime| {
-        // SAFETY: the arguments are the caller's, and the output is read only once the driver has written it.
-        runtime.retain_primary(device, || unsafe {
-            let code = invoke!(runtime.driver().table.primary_retain, out, device);
-            (code, if code.succeeded() { out.read() } else { Context::default() })
-        })
-    })
+/// Likewise for the calls that give a context. Each ends with its device.
+macro_rules! starting_hooks {
+    ($($name:ident($($argument:ident: $type:ty),*) = $method:ident;)*) => {$(
+        pub unsafe extern "C" fn $name(out: *mut Context, $($argument: $type,)* device: Ordinal) -> Code {
+            guarded(|runtime| {
+                // SAFETY: the arguments are the caller's, and the output is read only once the driver has written it.
+                runtime.$method(device, || unsafe {
+                    let code = invoke!(runtime.driver().table.$name, out, $($argument,)* device);
+                    (code, if code.succeeded() { out.read() } else { Context::default() })
+                })
+            })
+        }
+    )*};
+}
+
+starting_hooks! {
+    primary_retain() = retain_primary;
+    context_create(flags: u32) = create_context;
+    context_create_v3(affinities: usize, count: i32, flags: u32) = create_context;
+    context_create_v4(parameters: usize, flags: u32) = create_context;
 }
 
 pub extern "C" fn enable_peer(owner: Context, flags: u32) -> Code {
@@ -55,6 +67,8 @@ pub extern "C" fn disable_peer(owner: Context) -> Code {
     guarded(|runtime| {
         // SAFETY: the argument is the caller's.
         let code = unsafe { invoke!(runtime.driver().table.disable_peer, owner) };
-        if code.succeeded() { runtime.note_peer_access(owner, false) } else { code }
+        // Memory that stays open harms no correct program.
+        let _ = code.succeeded().then(|| runtime.note_peer_access(owner, false));
+        code
     })
 }

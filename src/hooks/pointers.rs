@@ -122,11 +122,15 @@ pub unsafe extern "C" fn address_range(base: *mut usize, size: *mut usize, addre
         // SAFETY: the arguments are the caller's, whose outputs are writable or null.
         unsafe {
             let code = invoke!(runtime.driver().table.address_range, base, size, pointer.for_driver(address));
-            if let (true, Pointer::Live(PointerFacts { range, .. })) = (code.succeeded(), pointer) {
-                base.as_mut().into_iter().for_each(|base| *base = range.start);
-                size.as_mut().into_iter().for_each(|size| *size = range.len());
+            match pointer {
+                // The driver does not find a part of a region that has no page.
+                Pointer::Live(PointerFacts { range, .. }) if code.succeeded() || code == Code::NOT_FOUND => {
+                    base.as_mut().into_iter().for_each(|base| *base = range.start);
+                    size.as_mut().into_iter().for_each(|size| *size = range.len());
+                    Code::SUCCESS
+                }
+                _ => code,
             }
-            code
         }
     })
 }

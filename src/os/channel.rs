@@ -96,8 +96,11 @@ pub fn ask<const REPLY: usize>(server: u128, request: &[u8]) -> io::Result<([u8;
     let received = rustix::io::retry_on_intr(|| {
         net::recvmsg(&connection, &mut [IoSliceMut::new(&mut reply)], &mut attached, flags)
     })?;
-    if received.bytes != REPLY || received.flags.contains(net::ReturnFlags::CTRUNC) {
-        return Err(io::Error::new(io::ErrorKind::NotFound, "the other process refused, or descriptors have run out"));
+    if received.bytes != REPLY {
+        return Err(io::Error::new(io::ErrorKind::NotFound, "the other process refused"));
+    }
+    if received.flags.contains(net::ReturnFlags::CTRUNC) {
+        return Err(io::Error::other("descriptors have run out"));
     }
     let descriptors = attached.drain().filter_map(|message| match message {
         RecvAncillaryMessage::ScmRights(descriptors) => Some(descriptors),

@@ -15,7 +15,18 @@ use crate::sync;
 /// that it waits for may itself be waiting for the capturing thread.
 const LONGEST_WAIT_FOR_SYNCHRONISERS: Duration = Duration::from_millis(500);
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct OpenCapture {
+    /// The stream that it began on, or any of its streams if it began before vramp was loaded.
+    key: StreamKey,
+    adopted: bool,
+}
+
 impl Runtime {
+    pub(super) fn adopt_capture(&self, key: StreamKey) {
+        self.change_captures(|captures| captures.push(OpenCapture { key, adopted: true }));
+    }
+
     fn key_in_use(&self, stream: Stream) -> Option<StreamKey> {
         self.enter(stream).map(|on| *on.state.arena.timeline.key(on.lane.queue))
     }
@@ -23,7 +34,8 @@ impl Runtime {
     /// Shuts out context-wide calls and records the events still owed, then lets `begin` start the capture.
     pub fn begin_capture(&self, stream: Stream, begin: impl FnOnce() -> Code) -> Code {
         let Some(key) = self.key_in_use(stream) else { return begin() };
-        self.change_captures(|captures| captures.push(key));
+        let capture = OpenCapture { key, adopted: false };
+        self.change_captures(|captures| captures.push(capture));
         for device in self.devices_in_use() {
             sync::wait_for_readers(&device.capture_gate, LONGEST_WAIT_FOR_SYNCHRONISERS);
         }
@@ -32,7 +44,7 @@ impl Runtime {
             self.devices_in_use().for_each(|device| device.lock().freeze_live_blocks());
         } else {
             self.change_captures(|captures| {
-                _ = captures.iter().position(|open| *open == key).map(|at| captures.remove(at))
+                _ = captures.iter().position(|open| *open == capture).map(|at| captures.remove(at))
             });
         }
         code
@@ -44,13 +56,16 @@ impl Runtime {
         if (code.succeeded() || self.driver.capture_status(stream) == CaptureStatus::None)
             && let Some(key) = self.key_in_use(stream)
         {
-            self.change_captures(|captures| captures.retain(|open| *open != key));
+            let has_ended = |open: &OpenCapture| {
+                open.key == key || (open.adopted && self.driver.capture_status(open.key.stream) == CaptureStatus::None)
+            };
+            self.change_captures(|captures| captures.retain(|open| !has_ended(open)));
         }
         code
     }
 
-    /// Edits the list of the streams on which the open captures began, and tells every device.
-    pub(super) fn change_captures(&self, change: impl FnOnce(&mut Vec<StreamKey>)) {
+    /// Edits the list of open captures, and tells every device.
+    pub(super) fn change_captures(&self, change: impl FnOnce(&mut Vec<OpenCapture>)) {
         let mut captures = self.captures.lock();
         change(&mut captures);
         for mut state in self.devices_in_use().map(|device| device.lock()) {
@@ -61,8 +76,8 @@ impl Runtime {
 
     /// Ends the captures that die with a stream or a context.
     pub(super) fn drop_captures(&self, dies: impl Fn(&StreamKey) -> bool) {
-        if self.captures.lock().iter().any(&dies) {
-            self.change_captures(|captures| captures.retain(|open| !dies(open)));
+        if self.captures.lock().iter().any(|open| dies(&open.key)) {
+            self.change_captures(|captures| captures.retain(|open| !dies(&open.key)));
         }
     }
 }

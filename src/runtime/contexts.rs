@@ -9,7 +9,30 @@ use crate::driver::{Code, Context, Ordinal};
 
 impl Runtime {
     pub fn destroy_context(&self, context: Context, destroy: impl FnOnce() -> Code) -> Code {
+        let _turn = self.destruction_turn.lock();
         self.close_context(context, destroy, Code::succeeded)
+    }
+
+    /// `create` also gives the context. Its handle may be that of one whose end is not on the books yet.
+    pub fn create_context(&self, ordinal: Ordinal, create: impl FnOnce() -> (Code, Context)) -> Code {
+        let (code, context) = create();
+        if code.succeeded() {
+            let _turn = self.destruction_turn.lock();
+            // Held so that a device that is being set up cannot miss it.
+            let _settings = self.settings.lock();
+            self.created_contexts.lock().push((context, ordinal));
+            self.device_with_ordinal(ordinal).into_iter().for_each(|device| device.lock().arena.note_context(context));
+        }
+        code
+    }
+
+    pub(super) fn contexts_created_on(&self, ordinal: Ordinal) -> Vec<Context> {
+        self.created_contexts
+            .lock()
+            .iter()
+            .filter(|(_, device)| *device == ordinal)
+            .map(|(context, _)| *context)
+            .collect()
     }
 
     /// A primary context comes back under the same handle, so that must wait until its old life is off the books.
@@ -59,6 +82,7 @@ impl Runtime {
         let is_gone = is_gone(code);
         if is_gone {
             self.contexts.write().remove(&context);
+            self.created_contexts.lock().retain(|(created, _)| *created != context);
         }
         for mut state in self.devices_in_use().map(|device| device.lock()) {
             state.arena.timeline.end_closing(context);

@@ -45,8 +45,12 @@ impl Runtime {
         let stands_in = |state: &Locked| state.device.default_pool == Some(pool) && state.chosen_pool.is_none();
         match self.enter(stream).map(|on| stands_in(&on.state)) {
             Some(true) => return self.allocate_async(size, stream, from_driver),
-            Some(false) if size > 0 && self.driver.capture_status(stream) != CaptureStatus::Active => {}
+            Some(false) if size > 0 => {}
             _ => return Answer::Forward,
+        }
+        if self.driver.capture_status(stream) == CaptureStatus::Active {
+            self.enter(stream).into_iter().for_each(|mut on| on.state.make_way_for_node(size));
+            return Answer::Forward;
         }
         let known = self.pool_devices.lock().get(&pool).copied();
         let ordinal = match known.map_or_else(|| self.locate_pool(pool, stream), Ok) {
@@ -76,7 +80,10 @@ impl Runtime {
     }
 
     pub fn destroy_pool(&self, pool: Pool, destroy: impl FnOnce() -> Code) -> Code {
-        self.pool_devices.lock().remove(&pool);
+        // While any of its blocks lives, it would keep its cache out of sight.
+        if self.pool_devices.lock().remove(&pool).flatten().is_some() {
+            let _ = self.driver.relaxed(|| self.driver.trim_pool(pool, 0));
+        }
         for device in self.devices_in_use().filter(|device| device.default_pool != Some(pool)) {
             device.lock().arena.forget_driver_pool(pool);
         }

@@ -7,6 +7,7 @@ use super::{Answer, Runtime};
 use crate::arena::{CaptureId, Lane, Mark, StreamKey};
 use crate::driver::{CaptureStatus, Code, Context, DriverResult, Stream};
 use crate::graph::{GraphBlock, Order};
+use crate::sync;
 
 /// Passes the caller's free to the driver.
 pub type ToDriver<'a> = &'a dyn Fn() -> Code;
@@ -179,18 +180,19 @@ impl Locked<'_> {
         Answer::Refused(code)
     }
 
-    /// The wait that programs rely on `cuMemFree` for. It would destroy a capture, so during one it gives a mark.
+    /// The wait that programs rely on `cuMemFree` for. If a capture leaves no way to wait, it gives a mark instead.
     pub fn synchronize(&mut self, context: Context) -> DriverResult<Option<Mark>> {
-        let device = self.device;
+        let (device, driver) = (self.device, self.device.driver);
         self.unlocked(|| {
-            let _no_capture_begins = device.capture_gate.read();
-            let mut state = device.lock();
-            if state.arena.timeline.is_capturing() {
-                return Ok(Some(state.arena.timeline.mark_context(context)));
+            let no_capture_begins = device.capture_gate.read();
+            let is_capturing = device.lock().arena.timeline.is_capturing();
+            sync::allow_any_delay();
+            if !is_capturing {
+                return driver.within(context, || driver.relaxed(|| driver.synchronize())).map(|()| None);
             }
-            drop(state);
-            let driver = device.driver;
-            driver.within(context, || driver.relaxed(|| driver.synchronize())).map(|()| None)
+            drop(no_capture_begins);
+            let waited = driver.within(context, || driver.relaxed(|| driver.synchronize_beside_captures()));
+            Ok(waited.is_err().then(|| device.lock().arena.timeline.mark_context(context)))
         })
     }
 }

@@ -35,12 +35,12 @@ pub use regions::RegionHandle;
 pub use scratch::ScratchHandle;
 pub use stats::DeviceStats;
 
-use crate::arena::StreamKey;
 use crate::driver::{Code, Context, Driver, DriverResult, Ordinal, Pool};
 use crate::error::{ErrorKind, Result};
 use crate::os::{self, channel::Server};
 use crate::size::DeviceSizes;
 use crate::sync::{Mutex, ReentrantMutex, RwLock};
+use capture::OpenCapture;
 use device::Device;
 use program_pages::ProgramPages;
 use settings::Settings;
@@ -62,7 +62,9 @@ pub struct Runtime {
     /// One more than the highest ordinal in use.
     devices_end: AtomicUsize,
     contexts: RwLock<FxHashMap<Context, usize>>,
-    captures: Mutex<Vec<StreamKey>>,
+    created_contexts: Mutex<Vec<(Context, Ordinal)>>,
+    destruction_turn: ReentrantMutex<()>,
+    captures: Mutex<Vec<OpenCapture>>,
     primary_turns: [ReentrantMutex<()>; MOST_DEVICES],
     /// Set for each primary context that vramp saw start, and so knows all about.
     primary_seen: [AtomicBool; MOST_DEVICES],
@@ -81,6 +83,8 @@ impl Runtime {
             devices: [const { OnceLock::new() }; MOST_DEVICES],
             devices_end: AtomicUsize::new(0),
             contexts: RwLock::default(),
+            created_contexts: Mutex::default(),
+            destruction_turn: ReentrantMutex::new(()),
             captures: Mutex::default(),
             primary_turns: [const { ReentrantMutex::new(()) }; MOST_DEVICES],
             primary_seen: [const { AtomicBool::new(false) }; MOST_DEVICES],
@@ -153,6 +157,7 @@ impl Runtime {
         settings.complaints.drain(..).for_each(os::tell_user);
         let device = self.devices[index].get_or_init(|| {
             let device = Box::new(Device::new(driver, index, ordinal, context, info, &settings));
+            self.contexts_created_on(ordinal).into_iter().for_each(|created| device.lock().arena.note_context(created));
             if !self.saw_primary_start(ordinal) {
                 device.lock().adopt_peerings(context, |accessor| !self.saw_primary_start(accessor));
             }
@@ -180,7 +185,10 @@ impl Runtime {
             return Err(ErrorKind::InvalidArgument.because(format!("there is no device {}; {count} found", ordinal.0)));
         }
         let current = self.driver.current_context().filter(|_| self.driver.current_device() == Ok(ordinal));
-        self.device_of(current.or_else(|| self.driver.active_primary_context(ordinal)).ok_or_else(no_context)?)
+        let any = current
+            .or_else(|| self.driver.active_primary_context(ordinal))
+            .or_else(|| self.contexts_created_on(ordinal).pop());
+        self.device_of(any.ok_or_else(no_context)?)
     }
 
     /// A number that is never used again and that tells its device.

@@ -39,6 +39,7 @@ impl Locked<'_> {
         let devices = self.device.driver.devices();
         let peers = devices.filter(|device| self.peerings.iter().any(|peering| peering.accessor_device == *device));
         let grants = peers.map(Grant::read_write).collect();
+        self.arena.peer_contexts = self.peerings.iter().map(|peering| peering.accessor).collect();
         self.arena.set_peers(Usage::Plain, grants)
     }
 

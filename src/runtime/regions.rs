@@ -116,8 +116,9 @@ impl Runtime {
             );
         }
         let last_use = state.mark_streams(&keys);
+        let captured = keys.iter().any(|key| state.arena.timeline.capture_status(key.stream) != CaptureStatus::None);
         let region = state.region(handle)?;
-        region.unpin(&range, &last_use);
+        region.unpin(&range, &last_use, captured);
         if region.pages_of(&range).end > region.watermark() {
             state.evict_now(Reach::AboveWatermark { region: handle.0 }, usize::MAX, false)?;
         }

@@ -160,7 +160,10 @@ impl Runtime {
             Ok(answer) => answer,
             Err(error) => {
                 tracing::warn!(%error, "an IPC handle's memory is freed, or its process is gone or out of reach");
-                return Answer::Refused(Code::INVALID_HANDLE);
+                use std::io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, NotFound, PermissionDenied};
+                let is_final = [ConnectionRefused, ConnectionReset, NotFound, PermissionDenied, BrokenPipe]
+                    .contains(&error.kind());
+                return Answer::Refused(if is_final { Code::INVALID_HANDLE } else { Code::OPERATING_SYSTEM });
             }
         };
         let [offset, size, page_size]: Layout =

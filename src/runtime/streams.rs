@@ -66,11 +66,11 @@ impl Runtime {
         let find = || self.key_of(stream).and_then(|key| Ok((key, self.device_of(key.context)?)));
         let (key, device) = find().or_else(|_| find()).ok()?;
         let mut state = device.lock();
-        let timeline = &mut state.arena.timeline;
-        let is_new = timeline.find(key).is_none();
-        if is_new && !timeline.is_capturing() && self.driver.capture_status(stream) == CaptureStatus::Active {
-            timeline.adopt_capture();
+        let is_unaccounted = state.arena.timeline.find(key).is_none() && !state.arena.timeline.is_capturing();
+        if is_unaccounted && self.driver.capture_status(stream) == CaptureStatus::Active {
+            state.unlocked(|| self.adopt_capture(key));
         }
+        let timeline = &mut state.arena.timeline;
         let lane = timeline.lane(key);
         let recent = Recent { stream, context: key.context, device: device.index, closings: timeline.closings(), lane };
         RECENT.with(|all| all[recent_slot(stream)].set(Some(recent)));

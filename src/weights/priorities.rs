@@ -143,7 +143,10 @@ impl Regions {
             _ => self.ordered.len(),
         };
         self.ordered[..reach].iter().enumerate().flat_map(move |(position, (id, region))| {
-            let pages = victims.floor(*id, region).into_iter().flat_map(|floor| region.evictable(floor));
+            let pages = victims
+                .floor(*id, region)
+                .into_iter()
+                .flat_map(move |floor| region.evictable(floor, matches!(victims.reach, Reach::Within { .. })));
             pages.map(move |index| (position, index))
         })
     }

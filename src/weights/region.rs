@@ -62,6 +62,8 @@ struct Slot {
     uses: u64,
     /// Some thread is running the page-out callback for it.
     leaving: bool,
+    /// A CUDA graph may use it at any launch, so only the program can say when it may go.
+    captured: bool,
     last_use: Marks,
 }
 
@@ -174,7 +176,7 @@ impl Region {
     }
 
     /// Drops one pin on a range. `last_use` is the work that still reads or writes it.
-    pub fn unpin(&mut self, range: &Range<usize>, last_use: &Marks) {
+    pub fn unpin(&mut self, range: &Range<usize>, last_use: &Marks, captured: bool) {
         let Entry::Occupied(mut pins) = self.pinned.entry(range.clone()) else { return };
         *pins.get_mut() -= 1;
         if *pins.get() == 0 {
@@ -183,6 +185,7 @@ impl Region {
         let pages = self.pages_of(range);
         for slot in &mut self.slots[pages] {
             slot.pins -= 1;
+            slot.captured |= captured;
             slot.last_use.merge(last_use);
         }
     }
@@ -214,8 +217,10 @@ impl Region {
     }
 
     /// The pages from `floor` up that could be evicted, highest first.
-    pub(super) fn evictable(&self, floor: usize) -> impl Iterator<Item = usize> + '_ {
-        let free_to_go = |slot: &Slot| slot.page.is_some() && slot.pins == 0 && !slot.leaving;
+    pub(super) fn evictable(&self, floor: usize, captured_too: bool) -> impl Iterator<Item = usize> + '_ {
+        let free_to_go = move |slot: &Slot| {
+            slot.page.is_some() && slot.pins == 0 && !slot.leaving && (captured_too || !slot.captured)
+        };
         (floor..self.slots.len()).rev().filter(move |&index| free_to_go(&self.slots[index]))
     }
 
@@ -223,6 +228,7 @@ impl Region {
         let addresses = self.page_addresses(index);
         let slot = &mut self.slots[index];
         if let Some(page) = slot.page.take() {
+            slot.captured = false;
             arena.unback(addresses.start, vec![page], &std::mem::take(&mut slot.last_use));
             self.resident_bytes -= addresses.len();
         }

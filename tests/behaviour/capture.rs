@@ -181,3 +181,39 @@ fn a_capture_can_spread_to_a_device_in_use() {
 fn a_capture_can_spread_to_a_device_not_used_before() {
     a_second_devices_stream_joins(false);
 }
+
+#[test]
+fn plain_frees_return_their_memory_while_another_thread_captures() {
+    Machine::capped(256 * MIB).run(|gpu| {
+        let target = gpu.alloc(MIB);
+        let executable = gpu.capture(|| {
+            gpu.fill(target.address, MIB, gpu.stream);
+            gpu.on_another_thread(|| {
+                gpu.cuda.use_device(Ordinal(0)).unwrap();
+                (0..10).for_each(|round| gpu.cuda.free(gpu.cuda.alloc((100 + 2 * round) * MIB).unwrap()).unwrap());
+            });
+        });
+        assert_eq!(gpu.cuda.launch(executable, gpu.stream), Ok(()));
+    });
+}
+
+#[test]
+fn a_captured_weight_stays_through_pressure_until_the_program_evicts_it() {
+    Machine::capped(128 * MIB).run(|gpu| {
+        let model = gpu.loaded_region(64 * MIB);
+        gpu.fault(model, 0, MIB).unwrap().unwrap();
+        let weight = gpu.fill(gpu.base(model), MIB, gpu.stream);
+        let executable = gpu.capture(|| {
+            gpu.check(weight, gpu.stream);
+            gpu.free(gpu.alloc(4 * MIB));
+            gpu.unpin(model, 0, MIB, &[gpu.stream]).unwrap();
+        });
+        for _ in 0..100 {
+            assert!(gpu.cuda.alloc(128 * MIB).is_err());
+            gpu.free_plain(gpu.alloc_plain(96 * MIB));
+            gpu.cuda.launch(executable, gpu.stream).unwrap();
+        }
+        gpu.cuda.finish(gpu.stream).unwrap();
+        assert_eq!((gpu.books().peak_held_bytes, gpu.evict(model, usize::MAX).unwrap()), (128 * MIB, 32 * MIB));
+    });
+}

@@ -92,3 +92,19 @@ def test_the_default_pool_is_the_arena_by_any_name_and_returns_when_its_stand_in
 @isolated("--max-vram", "0=1G", size="4G,4G")
 def test_the_devices_total_agrees_with_the_cap(cuda):
     assert [cuda.cuDeviceTotalMem_v2(device) for device in (0, 1)] == [GIB, 4 * GIB]
+
+
+@isolated("--max-vram", "256M", size="1G,1G")
+def test_the_cap_holds_on_a_device_whose_only_context_is_not_current(cuda):
+    cuda.cuCtxCreate_v2(0, 1)
+    cuda.cuCtxPopCurrent_v2()
+    assert cuda.status.cuMemCreate(512 * MIB, cu.allocation_properties(device=1), 0) == cu.OUT_OF_MEMORY
+
+
+@isolated()
+def test_a_destroyed_pool_keeps_no_cache(cuda):
+    pool = new_pool(cuda)
+    cuda.cuMemAllocFromPoolAsync(100, pool, 0)
+    cuda.cuMemFree_v2(cuda.cuMemAllocFromPoolAsync(200 * MIB, pool, 0))
+    cuda.cuMemPoolDestroy(pool)
+    assert cuda.simulator["used_bytes:0"] == 2 * MIB

@@ -16,7 +16,8 @@ FAILURES = (cu.CudaError, vramp.Error)
 class Scene:
     """A full device: weights with work queued, a graph between passes, and frees pending on another stream."""
 
-    def __init__(self, cuda, stream, other):
+    def __init__(self, cuda, stream, other, pool):
+        self.pool, self.contexts, self.capturing = pool, [], False
         self.cuda, self.stream, self.blocks, self.handles = cuda, stream, [], []
         self.old, self.model, self.graph = vramp.Region(128 * MIB), vramp.Region(128 * MIB), vramp.MallocGraph(stream)
         self.scratch = vramp.ScratchBuffer(128 * MIB)
@@ -42,6 +43,29 @@ class Scene:
         with self.graph.step():
             self.keep(self.cuda.cuMemAllocAsync(size, self.stream))
 
+    def from_pool(self):
+        self.keep(self.cuda.cuMemAllocFromPoolAsync(160 * MIB, self.pool, self.stream))
+
+    def in_another_context(self):
+        self.contexts.append(self.cuda.cuCtxCreate_v2(0, 0))
+        self.cuda.cuMemAlloc_v2(4 * MIB)
+        self.cuda.cuCtxDestroy_v2(self.contexts[0])
+        self.contexts.clear()
+
+    def capture(self):
+        self.cuda.cuStreamBeginCapture_v2(self.stream, cu.GLOBAL)
+        self.capturing = True
+        self.cuda.cuStreamEndCapture(self.stream)
+        self.capturing = False
+
+    def finish(self):
+        """Completes what a failure cut short."""
+        if self.capturing:
+            self.cuda.cuStreamEndCapture(self.stream)
+        for context in self.contexts:
+            self.cuda.cuCtxDestroy_v2(context)
+        self.cuda.cuCtxSynchronize()
+
     def unpin(self):
         if self.old.fault(0, MIB):
             self.old.unpin(0, MIB)
@@ -65,6 +89,10 @@ OPERATIONS = {
     "own page": lambda s: s.handles.append(s.cuda.cuMemCreate(160 * MIB, cu.allocation_properties(), 0)),
     "medium ordered": lambda s: s.keep(s.cuda.cuMemAllocAsync(16 * MIB, s.stream)),
     "large ordered": lambda s: s.keep(s.cuda.cuMemAllocAsync(160 * MIB, s.stream)),
+    "explicit pool": Scene.from_pool,
+    "export": lambda s: s.cuda.cuIpcGetMemHandle(s.plain),
+    "context": Scene.in_another_context,
+    "capture": Scene.capture,
     "graph view": lambda s: s.in_graph(46 * MIB),
     "plain free": lambda s: s.free(s.plain, s.cuda.cuMemFree_v2),
     "rogue free": lambda s: s.free(s.middle, s.cuda.cuMemFreeAsync, cu.PER_THREAD_STREAM),
@@ -80,12 +108,15 @@ OPERATIONS = {
 }
 
 
-def assert_books_balance(cuda):
+def assert_books_balance(cuda, case):
     stats = vramp.stats()
     parts = (stats.heap_bytes, stats.graph_bytes, stats.weight_bytes, stats.scratch_bytes, stats.pooled_bytes)
     assert stats.held_bytes == sum(parts) + stats.driver_bytes
     # What falls back to the driver's pool is rounded up there.
-    assert 0 <= cuda.simulator["used_bytes:0"] - stats.held_bytes < (2 * MIB if stats.driver_bytes else 1)
+    assert 0 <= cuda.simulator["used_bytes:0"] - stats.held_bytes < (2 * MIB if stats.driver_bytes else 1), (
+        case,
+        stats,
+    )
 
 
 @pytest.mark.parametrize("code", [cu.OUT_OF_MEMORY, cu.NOT_READY, cu.UNKNOWN])
@@ -93,17 +124,19 @@ def assert_books_balance(cuda):
 @isolated()
 def test_the_books_equal_the_drivers_and_the_next_call_succeeds(cuda, code, in_a_row):
     simulator, streams = cuda.simulator, [cuda.cuStreamCreate(cu.NON_BLOCKING) for _ in range(2)]
+    pool = cuda.cuMemPoolCreate(cu.PoolProperties(type=cu.PINNED, location=cu.Location(cu.ON_DEVICE, 0)))
+    cuda.cuMemFree_v2(cuda.cuMemAllocFromPoolAsync(1, pool, 0))
     simulator["fail_code"], simulator["fail_count"] = code, in_a_row
     for name, operation in OPERATIONS.items():
         for k in itertools.count(1):
             vramp.init(max_vram="256M")
-            scene, injected = Scene(cuda, *streams), simulator["injected"]
+            scene, injected = Scene(cuda, *streams, pool), simulator["injected"]
             simulator["fail_call"] = k
             with contextlib.suppress(*FAILURES):
                 operation(scene)
             simulator["fail_call"] = 0
-            cuda.cuCtxSynchronize()
-            assert_books_balance(cuda)
+            scene.finish()
+            assert_books_balance(cuda, (name, k))
             vramp.init(max_vram="256M")
             cuda.cuMemFree_v2(cuda.cuMemAlloc_v2(16 * MIB))
             scene.close()

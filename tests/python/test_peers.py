@@ -87,3 +87,25 @@ def test_access_that_was_granted_before_vramp_was_loaded_holds():
     source = "import simulated, test_peers; test_peers.attach_after_the_grants(simulated.start())"
     printed = output(*python(source), LD_PRELOAD=SIMULATOR, VRAMP_SIM_DEVICES=f"{GIB},{GIB}")
     assert printed == f"[True, True] {4 * MIB}\n"
+
+
+@isolated(size="1G,1G")
+def test_memory_with_no_known_stream_waits_for_peers_and_for_contexts_that_never_allocated(cuda):
+    home, far = two_contexts(cuda)
+    from_context(cuda, far, lambda: cuda.cuCtxEnablePeerAccess(home, 0))
+    quiet = cuda.cuCtxCreate_v2(0, 0)
+    cuda.cuCtxPopCurrent_v2()
+    for context in (far, quiet):
+        with vramp.ScratchBuffer(MIB) as scratch:
+            scratch.grow(MIB)
+            from_context(cuda, context, lambda: cuda.cuMemsetD8Async(scratch.base, 1, 4, 0))
+        assert from_context(cuda, context, cuda.status.cuCtxSynchronize) == cu.SUCCESS
+
+
+@isolated(size="1G,1G")
+def test_a_grant_that_failed_is_made_good_by_the_next(cuda):
+    (_, far), pool, block = two_contexts(cuda), cuda.cuDeviceGetDefaultMemPool(0), cuda.cuMemAllocAsync(100, 0)
+    cuda.simulator["fail:cuMemSetAccess"] = 2
+    assert cuda.status.cuMemPoolSetAccess(pool, cu.access(1), 1) == cu.UNKNOWN
+    cuda.cuMemPoolSetAccess(pool, cu.access(1), 1)
+    assert writable(cuda, far, [block]) == [True]

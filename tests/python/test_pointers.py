@@ -44,6 +44,7 @@ def test_a_weight_is_device_memory_whether_or_not_it_is_resident(cuda):
 
     with vramp.Region(64 * MIB) as region:
         assert describe(region.base + MIB) == (cu.DEVICE_MEMORY, 0)
+        assert cuda.cuMemGetAddressRange_v2(region.base + MIB) == (region.base, 64 * MIB)
         assert region.stats().resident_bytes == 0
         with region.pinned(0, 2 * MIB):
             assert describe(region.base + MIB) == (cu.DEVICE_MEMORY, 0)
