@@ -1,0 +1,240 @@
+"""Every parameter of every C function answers a bad value with a named error and a message, and changes nothing."""
+
+import ctypes
+import re
+from ctypes import c_size_t, c_uint8, c_uint64, c_void_p, sizeof
+from operator import attrgetter
+from types import SimpleNamespace
+
+import pytest
+from support import MIB, output, python, simulated
+from test_abi import FUNCTIONS
+
+import vramp
+from vramp import _abi, _library, _stats
+
+SIZE = 8 * MIB
+HUGE = 2**64 - 1
+UNTOUCHED = 0x5A
+KINDS = ("region", "scratch", "graph")
+
+
+def parameter(good, **others):
+    """`others` maps an outcome to the values that give it. A function among the values is applied to the objects."""
+    return SimpleNamespace(good=good, others=[(code, value) for code, values in others.items() for value in values])
+
+
+def handle(kind):
+    own = attrgetter(kind)
+    foreign = [attrgetter(other) for other in (*KINDS, "stream") if other != kind]
+    made_up = [1, 63, 0xDEAD_BEC0, HUGE, lambda objects: own(objects) + 1, lambda objects: own(objects) + 2**32]
+    return parameter(own, INVALID_HANDLE=[None, attrgetter(f"stale_{kind}"), *foreign, *made_up])
+
+
+def fresh(kind):
+    return lambda _: (kind * 4).from_buffer_copy(bytes([UNTOUCHED]) * 4 * sizeof(kind))
+
+
+def required(kind):
+    return parameter(fresh(kind), INVALID_ARGUMENT=[None])
+
+
+def optional(kind):
+    return parameter(fresh(kind), OK=[None])
+
+
+def sized(struct, struct_size=None, tail=0, **fields):
+    """A struct followed by the first field of a later version."""
+    size = sizeof(struct) if struct_size is None else struct_size
+    content = bytes(struct(struct_size=size, **fields)) + bytes(c_uint64(tail))
+    return lambda _: ctypes.pointer(struct.from_buffer(bytearray(content)))
+
+
+def wrong_sizes(struct):
+    return [sized(struct, size) for size in (0, 8, sizeof(struct) - 1, 1 << 20, HUGE)]
+
+
+def statistics(public):
+    struct = _stats.STRUCTS[public]
+    return parameter(sized(struct), INVALID_ARGUMENT=[None, *wrong_sizes(struct)])
+
+
+def from_the_future(struct):
+    return sized(struct, sizeof(struct) + 8, tail=1)
+
+
+REGION, SCRATCH, GRAPH = map(handle, KINDS)
+NO_SUCH_DEVICES = [-1, 2, 64, 2**31 - 1, -(2**31)]
+DEVICE = parameter(0, INVALID_ARGUMENT=NO_SUCH_DEVICES, NO_CONTEXT=[1])
+RESERVATION = parameter(SIZE, INVALID_ARGUMENT=[0], LIMIT_EXCEEDED=[2**63, HUGE])
+# Only the driver can tell that a stream is not one, so that has a test and a process of its own.
+STREAM = parameter(attrgetter("stream"), OK=[None, 1, 2])
+ANY_AMOUNT = parameter(MIB, OK=[0, 2**63, HUGE])
+OFFSET = parameter(0, INVALID_ARGUMENT=[SIZE, SIZE - MIB + 1, HUGE - MIB + 1, HUGE])
+LENGTH = parameter(MIB, INVALID_ARGUMENT=[0, SIZE + 1, HUGE])
+BAD_AMOUNTS = [b"", b"lots", b"-1G", b"101%", b"99999999999999999999G", b"\xff"]
+
+CASES = {
+    "vramp_version": {},
+    "vramp_last_error": {},
+    "vramp_trim": {},
+    "vramp_init": {
+        "settings": parameter(
+            sized(_abi.Settings),
+            INVALID_ARGUMENT=[
+                *wrong_sizes(_abi.Settings),
+                *(sized(_abi.Settings, max_vram=text, headroom=b"64M") for text in BAD_AMOUNTS),
+                *(sized(_abi.Settings, max_vram=b"64M", headroom=text) for text in BAD_AMOUNTS),
+            ],
+            UNSUPPORTED=[from_the_future(_abi.Settings)],
+            OK=[None],
+        )
+    },
+    "vramp_stats": {"device": parameter(0, INVALID_ARGUMENT=NO_SUCH_DEVICES), "stats": statistics(vramp.Stats)},
+    "vramp_region_create": {
+        "device": DEVICE,
+        "size": RESERVATION,
+        "options": parameter(
+            sized(_abi.RegionOptions),
+            INVALID_ARGUMENT=[*wrong_sizes(_abi.RegionOptions), sized(_abi.RegionOptions, flags=2**63)],
+            LIMIT_EXCEEDED=[sized(_abi.RegionOptions, page_size=HUGE)],
+            UNSUPPORTED=[from_the_future(_abi.RegionOptions)],
+            OK=[None],
+        ),
+        "region": required(c_void_p),
+    },
+    "vramp_region_destroy": {"region": REGION},
+    "vramp_region_fault": {"region": REGION, "offset": OFFSET, "size": LENGTH, "signature": required(c_uint64)},
+    "vramp_region_unpin": {
+        "region": REGION,
+        "offset": parameter(0, INVALID_ARGUMENT=[SIZE, HUGE], NOT_PINNED=[1, 4 * MIB]),
+        "size": parameter(MIB, INVALID_ARGUMENT=[0, SIZE + 1, HUGE], NOT_PINNED=[MIB - 1, SIZE]),
+        "streams": parameter(lambda objects: (c_void_p * 1)(objects.stream), INVALID_ARGUMENT=[None]),
+        "stream_count": parameter(1, LIMIT_EXCEEDED=[1025, HUGE], OK=[0]),
+    },
+    "vramp_region_invalidate": {"region": REGION, "offset": OFFSET, "size": LENGTH},
+    "vramp_region_prioritize": {"region": REGION},
+    "vramp_region_deprioritize": {"region": REGION},
+    "vramp_region_set_watermark": {"region": REGION, "bytes": ANY_AMOUNT},
+    "vramp_region_set_limit": {"region": REGION, "bytes": ANY_AMOUNT},
+    "vramp_region_evict": {"region": REGION, "bytes": ANY_AMOUNT, "evicted": optional(c_size_t)},
+    "vramp_region_stats": {"region": REGION, "stats": statistics(vramp.RegionStats)},
+    "vramp_region_pages": {"region": REGION, "flags": required(c_uint8), "count": parameter(1, OK=[0, 4])},
+    "vramp_scratch_create": {
+        "device": DEVICE,
+        "capacity": RESERVATION,
+        "scratch": required(c_void_p),
+        "base": required(c_uint64),
+    },
+    "vramp_scratch_grow": {
+        "scratch": SCRATCH,
+        "size": parameter(MIB, INVALID_ARGUMENT=[2**40, HUGE], OK=[0]),
+        "backed": optional(c_size_t),
+    },
+    "vramp_scratch_destroy": {"scratch": SCRATCH},
+    "vramp_graph_create": {
+        "stream": STREAM,
+        "flags": parameter(0, INVALID_ARGUMENT=[2, 2**63, HUGE]),
+        "graph": required(c_void_p),
+    },
+    "vramp_graph_destroy": {"graph": GRAPH},
+    "vramp_graph_begin": {"graph": GRAPH},
+    "vramp_graph_push": {
+        "graph": GRAPH,
+        "name": parameter(b"block", INVALID_ARGUMENT=[None, b"\xff"], LIMIT_EXCEEDED=[b"x" * 257], OK=[b"x" * 256]),
+    },
+    "vramp_graph_pop": {"graph": GRAPH, "broke": optional(ctypes.c_bool)},
+    "vramp_graph_pause": {"graph": GRAPH},
+    "vramp_graph_resume": {"graph": GRAPH},
+    "vramp_graph_set_stream": {"graph": GRAPH, "stream": STREAM},
+    "vramp_graph_abort": {"graph": GRAPH},
+    "vramp_graph_reset": {"graph": GRAPH},
+    "vramp_graph_stats": {"graph": GRAPH, "stats": statistics(vramp.GraphStats)},
+}
+
+
+def parameters_in_header(function):
+    return re.findall(r"[ *](\w+)(?:,|$)", FUNCTIONS[function])
+
+
+def create(library, kind, stream):
+    made = c_void_p()
+    arguments = {"region": (0, SIZE, None, made), "scratch": (0, SIZE, made, c_uint64()), "graph": (stream, 0, made)}
+    assert getattr(library, f"vramp_{kind}_create")(*arguments[kind]) == 0
+    return made.value
+
+
+def destroy(library, kind, made):
+    return getattr(library, f"vramp_{kind}_destroy")(made)
+
+
+def make_objects(library, stream, function):
+    """One live and one destroyed object of each kind, in a state in which `function` can succeed."""
+    objects = SimpleNamespace(stream=stream)
+    for kind in KINDS:
+        setattr(objects, f"stale_{kind}", create(library, kind, stream))
+        assert destroy(library, kind, getattr(objects, f"stale_{kind}")) == 0
+        setattr(objects, kind, create(library, kind, stream))
+    assert library.vramp_region_fault(objects.region, 0, MIB, c_uint64()) == 0
+    assert function == "vramp_graph_begin" or library.vramp_graph_begin(objects.graph) == 0
+    return objects
+
+
+def contents(arguments):
+    arrays = [getattr(argument, "contents", argument) for argument in arguments]
+    return [bytes(array) for array in arrays if isinstance(array, (ctypes.Array, ctypes.Structure))]
+
+
+def test_every_parameter_in_the_header_has_cases():
+    assert {name: list(cases) for name, cases in CASES.items()} == {
+        name: parameters_in_header(name) for name in FUNCTIONS
+    }
+    assert all(case.others for cases in CASES.values() for case in cases.values())
+
+
+def check(library, function, arguments, expected, what):
+    # A failure that no case repeats, so that an old message cannot pass for a new one.
+    library.vramp_stats(-12345, None)
+    earlier_message, before = library.vramp_last_error(), (vramp.stats(), contents(arguments))
+    assert vramp.ErrorCode(getattr(library, function)(*arguments)).name == expected, what
+    if expected != "OK":
+        assert library.vramp_last_error() not in (b"", earlier_message), what
+        assert (vramp.stats(), contents(arguments)) == before, what
+
+
+@pytest.mark.parametrize("function", [name for name in FUNCTIONS if parameters_in_header(name)])
+def test_a_bad_argument_is_named_and_changes_nothing(function, stream):
+    library, cases = _library.library(), CASES[function]
+    # The first trial has only good arguments, so each of the others fails for its own reason.
+    trials = [(None, "OK", None), *((name, *other) for name, case in cases.items() for other in case.others)]
+    for odd_one, expected, odd_value in trials:
+        objects = make_objects(library, stream, function)
+        values = [odd_value if name == odd_one else case.good for name, case in cases.items()]
+        arguments = [value(objects) if callable(value) else value for value in values]
+        try:
+            check(library, function, arguments, expected, f"{odd_one} in {arguments}")
+        finally:
+            for kind in KINDS:
+                destroy(library, kind, getattr(objects, kind))
+                if function == f"vramp_{kind}_create" and (made := arguments[list(cases).index(kind)]):
+                    destroy(library, kind, made[0])
+
+
+def test_a_destroyed_stream_gives_the_drivers_refusal():
+    program = """
+        import ctypes, simulated, vramp._library
+        cuda, library = simulated.start(), vramp._library.library()
+        region, graph = ctypes.c_void_p(), ctypes.c_void_p()
+        assert library.vramp_region_create(0, 4096, None, region) == library.vramp_graph_create(None, 0, graph) == 0
+        assert library.vramp_region_fault(region, 0, 4096, ctypes.c_uint64()) == 0
+        stream = ctypes.c_void_p(cuda.cuStreamCreate(0))
+        cuda.cuStreamDestroy_v2(stream.value)
+        for function, *arguments in [
+            (library.vramp_graph_create, stream, 0, graph),
+            (library.vramp_graph_set_stream, graph, stream),
+            (library.vramp_region_unpin, region, 0, 4096, stream, 1),
+        ]:
+            print(vramp.ErrorCode(function(*arguments)).name, library.vramp_last_error().decode())
+        assert library.vramp_region_unpin(region, 0, 4096, None, 0) == library.vramp_graph_begin(graph) == 0
+    """
+    assert output(*simulated(), *python(program)) == "DRIVER cuStreamGetCtx failed with driver code 400\n" * 3
