@@ -1,6 +1,7 @@
 //! What a program can count on, checked through the real detours. Each test has a process and a driver to itself.
 
 mod budget;
+mod c_api;
 mod capture;
 mod devices;
 mod driver_faults;
