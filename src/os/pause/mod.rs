@@ -40,7 +40,8 @@ pub enum PauseError {
 pub fn while_others_wait<T>(keep_clear: &[Range<usize>], work: impl FnOnce() -> T) -> Result<T, PauseError> {
     let mut threads = 0;
     tasks::each(|_| threads += 1).map_err(PauseError::Unlisted)?;
-    if threads == 1 {
+    // ThreadSanitizer has a thread of its own that cannot run an instrumented handler. `scripts/sanitize` sets this.
+    if threads == 1 || cfg!(thread_sanitizer) {
         return Ok(work());
     }
     let reserve = Reserve::get()?;

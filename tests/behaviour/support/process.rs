@@ -1,6 +1,7 @@
 //! Hooks are never removed, so each test runs again in a child process of its own.
 
 use std::process::Command;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use super::simulator::Simulator;
@@ -57,7 +58,8 @@ impl Machine {
         });
         let simulator = simulated.then(Simulator::load);
         simulator.iter().for_each(|simulator| self.knobs.iter().for_each(|(key, value)| simulator.set(key, *value)));
-        let gpu = Box::leak(Box::new(Gpu::attach(simulator)));
+        static GPU: OnceLock<Gpu> = OnceLock::new();
+        let gpu = GPU.get_or_init(|| Gpu::attach(simulator));
         test(gpu);
         gpu.verify();
     }
