@@ -1,5 +1,7 @@
 //! Rewrites the driver's entry points to jump to the hooks: all of them, or none.
 
+mod pool;
+
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use retour::RawDetour;
@@ -46,7 +48,12 @@ pub fn install(mut hooks: Vec<Hook<'_>>) -> Result<()> {
     // A thread that stood after an entry's first instruction would go on in the middle of the jump.
     let overwritten: Vec<_> = hooks.iter().map(|hook| hook.target() + 1..hook.target() + JUMP_BYTES).collect();
     // Preparing needs the pause too: retour finds a free address and then maps over whatever is there by then.
-    pause::while_others_wait(&overwritten, || enable_all(&prepare(&hooks)?)).unwrap_or_else(|error| {
+    let patch = || {
+        // SAFETY: this runs only during the pause.
+        unsafe { pool::place_near(hooks[0].target()) };
+        enable_all(&prepare(&hooks)?)
+    };
+    pause::while_others_wait(&overwritten, patch).unwrap_or_else(|error| {
         Err(ErrorKind::Unsupported.because(format!("the driver cannot be detoured, since {error}")))
     })
 }

@@ -89,3 +89,15 @@ def test_a_patch_that_does_not_hold_is_noticed(obstructed):
     outcome = attach(*obstructed, UNDO=2)
     assert "does not lead to the hook" in outcome.refusal
     assert outcome.patched == []
+
+
+def test_the_mappings_are_not_read_once_for_each_of_them(obstructed):
+    obstacles, driver = obstructed
+    program = f"""
+        import ctypes, mmap, vramp
+        crowd = [mmap.mmap(-1, 4096) for _ in range(3000)]
+        ctypes.CDLL({str(driver)!r})
+        vramp.init()
+        print("attached")
+    """
+    assert output(*python(program), LD_PRELOAD=obstacles, VRAMP_LIBRARY=LIBRARY, MOST_MAP_READS=600) == "attached\n"

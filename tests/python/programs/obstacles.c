@@ -3,6 +3,7 @@
  *   REFUSE_FIRST, REFUSE_LAST  The changes in this range, counted from 1, fail.
  *   UNDO                       What is written during this change is undone, as by a rival patcher.
  *   HIDE                       Paths that contain this text cannot be opened.
+ *   MOST_MAP_READS             Opening /proc/self/maps more often than this ends the process.
  *   FORBID_MALLOC              Any thread's malloc between the first change and a later one ends the process.
  */
 #define _GNU_SOURCE
@@ -48,6 +49,11 @@ int mprotect(void *address, size_t size, int protection) {
 
 int open64(const char *path, int flags, ...) {
     if (getenv("HIDE") && strstr(path, getenv("HIDE"))) return errno = ENOENT, -1;
+    static long map_reads;
+    if (setting("MOST_MAP_READS") && strcmp(path, "/proc/self/maps") == 0 && ++map_reads > setting("MOST_MAP_READS")) {
+        fputs("the mappings were read too often\n", stderr);
+        _exit(1);
+    }
     va_list rest;
     va_start(rest, flags);
     int mode = flags & O_CREAT ? va_arg(rest, int) : 0;
