@@ -40,6 +40,8 @@ pub struct Features {
     pub access_not_ready_above: usize,
     pub max_reservations: usize,
     pub max_reserved_bytes: usize,
+    pub max_registered_bytes: usize,
+    pub read_only_registration: bool,
 }
 
 impl Default for Features {
@@ -52,6 +54,8 @@ impl Default for Features {
             access_not_ready_above: usize::MAX,
             max_reservations: usize::MAX,
             max_reserved_bytes: usize::MAX,
+            max_registered_bytes: usize::MAX,
+            read_only_registration: true,
         }
     }
 }

@@ -38,6 +38,8 @@ fn set(sim: &mut Sim, key: &str, value: usize) -> Option<()> {
             "access_not_ready_above" => sim.features.access_not_ready_above = value,
             "max_reservations" => sim.features.max_reservations = value,
             "max_reserved_bytes" => sim.features.max_reserved_bytes = value,
+            "max_registered_bytes" => sim.features.max_registered_bytes = value,
+            "read_only_registration" => sim.features.read_only_registration = value != 0,
             "free_lag_ms" => {
                 sim.devices.iter_mut().for_each(|device| device.set_free_lag(Duration::from_millis(value as u64)));
             }
@@ -63,6 +65,7 @@ fn get(sim: &mut Sim, key: &str) -> Option<usize> {
             "mappings" => sim.vmm.mappings.len(),
             "reserved_bytes" => sim.vmm.reserved_bytes,
             "reservations" => sim.vmm.reservations_granted,
+            "registered_bytes" => sim.registered_bytes(),
             "events" => sim.events.len(),
             "contexts" => sim.contexts.len(),
             "violations" => sim.violations,

@@ -102,6 +102,8 @@ exports! {
     12050 cuCtxRecordEvent(context: Id, event: Id) => event::record_context;
     2000 cuEventQuery(event: Id) => event::query;
     2000 cuEventSynchronize(event: Id) => event::synchronize;
+    2000 cuEventElapsedTime(out: Ptr<f32>, start: Id, end: Id) => event::elapsed_time;
+    12080 cuEventElapsedTime_v2(out: Ptr<f32>, start: Id, end: Id) => event::elapsed_time;
     3020 cuStreamWaitEvent | cuStreamWaitEvent_ptsz(stream: Id, event: Id, flags: u32) => event::wait_in_stream;
 
     3020 cuMemAlloc_v2(out: Ptr<usize>, size: usize) => linear::allocate;

@@ -1,18 +1,22 @@
 //! Events: points in streams that the host and other streams can wait for.
 
 use super::capture::Ancestry;
-use super::queue::Mark;
+use super::queue::{Mark, Moment};
 use super::work::Work;
 use crate::api::types::Ptr;
 use crate::error::*;
 use crate::state::{Call, Id, Sim, new_id};
 
 const ALL_FLAGS: u32 = 7;
+const DISABLE_TIMING: u32 = 2;
 const WAIT_EXTERNAL: u32 = 1;
 
 pub struct Event {
     pub context: Id,
     record: Record,
+    is_timed: bool,
+    /// Set if it is timed and was last recorded in a stream, outside any capture.
+    moment: Option<Moment>,
 }
 
 #[derive(Clone)]
@@ -53,7 +57,8 @@ pub fn create(sim: &mut Sim, out: Ptr<Id>, flags: u32) -> Result {
     ensure(flags <= ALL_FLAGS, INVALID_VALUE)?;
     let event = new_id();
     out.write(event)?;
-    sim.events.insert(event, Event { context, record: Record::Never });
+    sim.events
+        .insert(event, Event { context, record: Record::Never, is_timed: flags & DISABLE_TIMING == 0, moment: None });
     Ok(())
 }
 
@@ -74,6 +79,8 @@ pub fn record(call: &mut Call, event: Id, stream: Id) -> Result {
         call.enqueue(queue, Work::Nothing);
         Record::Queued(call.tail(queue).into_iter().collect())
     };
+    let is_timed = call.event(event)?.is_timed && matches!(record, Record::Queued(_));
+    call.event(event)?.moment = is_timed.then(|| call.moment_of_tail(queue));
     call.event(event)?.record = record;
     Ok(())
 }
@@ -84,6 +91,7 @@ pub fn record_context(sim: &mut Sim, context: Id, event: Id) -> Result {
     sim.refuse_if_context_captures(context)?;
     let tails = sim.context_tails(context);
     sim.event(event)?.record = Record::Queued(tails);
+    sim.event(event)?.moment = None;
     Ok(())
 }
 
@@ -95,6 +103,17 @@ pub fn query(call: &mut Call, event: Id) -> Result {
 pub fn synchronize(call: &mut Call, event: Id) -> Result {
     let marks = call.marks_for_host(event)?;
     call.finish(&marks)
+}
+
+pub fn elapsed_time(call: &mut Call, out: Ptr<f32>, start: Id, end: Id) -> Result {
+    out.check()?;
+    let marks = [call.marks_for_host(start)?, call.marks_for_host(end)?].concat();
+    let mut moment = |event| call.event(event)?.moment.clone().ok_or(INVALID_HANDLE);
+    let (start, end) = (moment(start)?, moment(end)?);
+    call.poll(&marks)?;
+    let (start, end) = start.get().zip(end.get()).ok_or(NOT_READY)?;
+    // Each difference stops at zero.
+    out.write((end.duration_since(*start).as_secs_f32() - start.duration_since(*end).as_secs_f32()) * 1e3)
 }
 
 pub fn wait_in_stream(call: &mut Call, stream: Id, event: Id, flags: u32) -> Result {

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::collections::{BTreeSet, VecDeque};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::work::Work;
@@ -33,6 +34,18 @@ struct Task {
     id: Id,
     after: Vec<Mark>,
     work: Work,
+    finished: Option<Moment>,
+}
+
+/// The host's time when a point in a queue was reached, once it has been.
+pub type Moment = Arc<OnceLock<Instant>>;
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        if let Some(moment) = &self.finished {
+            moment.get_or_init(Instant::now);
+        }
+    }
 }
 
 /// A point in a queue, reached once that task has run. Marks sort by the time of submission.
@@ -78,6 +91,14 @@ impl Sim {
         self.queues[&queue].tasks.back().map(|task| Mark { task: task.id, queue })
     }
 
+    /// When the queue's present work will have finished.
+    pub fn moment_of_tail(&mut self, queue: Id) -> Moment {
+        match self.queue_mut(queue).tasks.back_mut() {
+            Some(task) => task.finished.get_or_insert_default().clone(),
+            None => Arc::new(Instant::now().into()),
+        }
+    }
+
     pub fn context_tails(&self, context: Id) -> Vec<Mark> {
         let busy = self.contexts.get(&context).into_iter().flat_map(|context| &context.busy_queues);
         busy.filter_map(|&queue| self.tail(queue)).collect()
@@ -110,7 +131,7 @@ impl Sim {
         if after.is_empty() && matches!(work, Work::Nothing) {
             return;
         }
-        self.queue_mut(queue).tasks.push_back(Task { id: new_id(), after, work });
+        self.queue_mut(queue).tasks.push_back(Task { id: new_id(), after, work, finished: None });
         self.context_mut(self.queues[&queue].context).busy_queues.insert(queue);
     }
 
@@ -154,7 +175,7 @@ impl Sim {
         if let Work::HostFunction { function, data } = tasks[0].work {
             return self.start_host_function(queue, function, data);
         }
-        self.take_next(queue).map_or(Ok(()), |work| self.execute(&work, context))
+        self.take_next(queue).map_or(Ok(()), |task| self.execute(&task.work, context))
     }
 
     /// As on the real driver, the function gets another thread, so it never runs under the forcing caller's locks.
@@ -174,12 +195,12 @@ impl Sim {
         Ok(())
     }
 
-    fn take_next(&mut self, id: Id) -> Option<Work> {
+    fn take_next(&mut self, id: Id) -> Option<Task> {
         let queue = self.queues.get_mut(&id)?;
         queue.host_function_running = false;
         let task = queue.tasks.pop_front()?;
         self.tidy_queue(id);
-        Some(task.work)
+        Some(task)
     }
 
     fn tidy_queue(&mut self, queue: Id) {

@@ -8,6 +8,15 @@ use crate::state::{Call, Sim};
 
 const ALL_ALLOCATION_FLAGS: u32 = 7;
 const ALL_REGISTRATION_FLAGS: u32 = 15;
+const READ_ONLY: u32 = 8;
+
+impl Sim {
+    pub fn registered_bytes(&self) -> usize {
+        let registered =
+            self.linear.allocations.values().filter(|other| matches!(other.origin, Origin::HostRegistered));
+        registered.map(|allocation| allocation.size).sum()
+    }
+}
 
 pub fn allocate(sim: &mut Sim, out: Ptr<usize>, size: usize, flags: u32) -> Result {
     ensure(flags <= ALL_ALLOCATION_FLAGS, INVALID_VALUE)?;
@@ -28,6 +37,9 @@ pub fn register(sim: &mut Sim, address: usize, size: usize, flags: u32) -> Resul
     sim.refuse_if_unsafe_for_capture()?;
     let previous = sim.linear.allocations.range(..end).next_back();
     ensure(previous.is_none_or(|(base, other)| base + other.size <= address), HOST_MEMORY_ALREADY_REGISTERED)?;
+    ensure(flags & READ_ONLY == 0 || sim.features.read_only_registration, NOT_SUPPORTED)?;
+    let limit = sim.features.max_registered_bytes;
+    ensure(limit == usize::MAX || sim.registered_bytes().saturating_add(size) <= limit, OUT_OF_MEMORY)?;
     let device = sim.contexts[&context].device;
     let allocation = Allocation::new(size, device, Some(context), Origin::HostRegistered, Backing::Process(address));
     sim.linear.allocations.insert(address, allocation);
