@@ -101,7 +101,16 @@ typedef enum vramp_error_t {
      * A bug in vramp.
      */
     VRAMP_ERROR_INTERNAL = 16,
+    /**
+     * A file is missing, short, changed, replaced, unreadable or unwritable. The message has its name and the offset.
+     */
+    VRAMP_ERROR_FILE = 17,
 } vramp_error_t;
+
+/**
+ * A file that is open for uploads to any device. Threads may share it.
+ */
+typedef struct vramp_file_t vramp_file_t;
 
 /**
  * Remembers the stream-ordered allocations of each scope, and replays them at the same addresses.
@@ -518,6 +527,58 @@ enum vramp_error_t vramp_scratch_grow(struct vramp_scratch_t *scratch, size_t si
  * Waits for the work queued on the device so far, then gives the memory back.
  */
 enum vramp_error_t vramp_scratch_destroy(struct vramp_scratch_t *scratch);
+
+/**
+ * Queues a copy from host memory on a stream that is not being captured.
+ *
+ * Pageable memory has been read when it returns, which may wait for the stream's earlier work. Memory that the
+ * program has page-locked is read when the stream reaches the copy, and must not change until then.
+ */
+enum vramp_error_t vramp_upload(vramp_address_t to, const void *from, size_t size, vramp_stream_t stream);
+
+/**
+ * Copies to host memory after the stream's earlier work, and returns when the bytes have arrived.
+ */
+enum vramp_error_t vramp_download(void *to, vramp_address_t from, size_t size, vramp_stream_t stream);
+
+/**
+ * Copies to a file after the stream's earlier work, and returns when the bytes are written, though not flushed to
+ * storage. The file is created if it is missing, and its other bytes are left alone.
+ */
+enum vramp_error_t vramp_download_to_file(const char *path,
+                                          uint64_t offset,
+                                          vramp_address_t from,
+                                          size_t size,
+                                          vramp_stream_t stream);
+
+/**
+ * Opens a regular file, and reads none of it. `size`, which may be null, receives its length.
+ */
+enum vramp_error_t vramp_file_open(const char *path, struct vramp_file_t **file, uint64_t *size);
+
+/**
+ * Queues a copy of a range of the file on a stream that is not being captured.
+ *
+ * It returns when the range is in host memory and the copy is queued. Where the range cannot be page-locked, that
+ * may wait for the stream's earlier work. After a failure, any part of the destination may have been written.
+ */
+enum vramp_error_t vramp_file_upload(struct vramp_file_t *file,
+                                     uint64_t offset,
+                                     size_t size,
+                                     vramp_address_t to,
+                                     vramp_stream_t stream);
+
+/**
+ * Fails if the file has been cut short, changed, replaced or deleted since it was opened. Each upload checks that
+ * too, but a queued copy reads the file later: call this once the copies are done to cover that time.
+ */
+enum vramp_error_t vramp_file_verify(struct vramp_file_t *file);
+
+/**
+ * Closes the file. Queued copies are unharmed. If pages of it are locked and nothing else has it open, this waits for
+ * all the work on the device; during a capture, the call that ends the capture does.
+ */
+enum vramp_error_t vramp_file_close(struct vramp_file_t *file);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -18,6 +18,7 @@ pub enum ErrorKind {
     LimitExceeded,
     Timeout,
     Internal,
+    File,
 }
 
 #[derive(Clone, Debug, thiserror::Error)]

@@ -19,6 +19,9 @@ pub mod weights;
 mod heap;
 
 /// cbindgen:ignore
+pub mod transfer;
+
+/// cbindgen:ignore
 mod arena;
 
 /// cbindgen:ignore

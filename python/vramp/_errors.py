@@ -25,6 +25,7 @@ class ErrorCode(enum.IntEnum):
     LIMIT_EXCEEDED = 14
     TIMEOUT = 15
     INTERNAL = 16
+    FILE = 17
 
     @classmethod
     def _missing_(cls, value: object) -> ErrorCode | None:

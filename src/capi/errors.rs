@@ -42,6 +42,8 @@ pub enum vramp_error_t {
     VRAMP_ERROR_TIMEOUT = 15,
     /// A bug in vramp.
     VRAMP_ERROR_INTERNAL = 16,
+    /// A file is missing, short, changed, replaced, unreadable or unwritable. The message has its name and the offset.
+    VRAMP_ERROR_FILE = 17,
 }
 
 impl From<ErrorKind> for vramp_error_t {
@@ -63,6 +65,7 @@ impl From<ErrorKind> for vramp_error_t {
             ErrorKind::LimitExceeded => Self::VRAMP_ERROR_LIMIT_EXCEEDED,
             ErrorKind::Timeout => Self::VRAMP_ERROR_TIMEOUT,
             ErrorKind::Internal => Self::VRAMP_ERROR_INTERNAL,
+            ErrorKind::File => Self::VRAMP_ERROR_FILE,
         }
     }
 }

@@ -9,3 +9,4 @@ mod graphs;
 mod process;
 mod regions;
 mod scratch;
+mod transfers;

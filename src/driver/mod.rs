@@ -6,6 +6,8 @@
 mod client;
 mod code;
 mod contexts;
+mod copies;
+mod host;
 mod memory;
 mod pointers;
 mod pools;
@@ -14,6 +16,8 @@ pub mod table;
 
 pub use client::{Client, HostBuffer};
 pub use code::{Code, DriverError, DriverResult};
+pub use copies::StagingBuffer;
+pub use host::{AppendOnlyBuffer, HostBytes, HostRange};
 pub use memory::{Grant, IpcHandle, Location, MemoryInfo, PageFeatures};
 pub use pointers::PointerAttribute;
 pub use pools::PoolAttribute;

@@ -157,6 +157,9 @@ entry_points! {
     event_destroy = "cuEventDestroy_v2"(Event);
     event_record = "cuEventRecord"(Event, Stream);
     event_query = "cuEventQuery"(Event);
+    event_synchronize = "cuEventSynchronize"(Event);
+    event_elapsed = "cuEventElapsedTime_v2"(*mut f32, Event, Event);
+    event_elapsed_v1 = "cuEventElapsedTime"(*mut f32, Event, Event);
 
     is_capturing = "cuStreamIsCapturing"(Stream, *mut u32);
     exchange_capture_mode = "cuThreadExchangeStreamCaptureMode"(*mut u32);
@@ -174,8 +177,11 @@ entry_points! {
     graph_exec_destroy = "cuGraphExecDestroy"(CudaGraphExec);
 
     host_alloc = "cuMemHostAlloc"(*mut *mut c_void, usize, u32);
+    host_register = "cuMemHostRegister_v2"(usize, usize, u32);
+    host_unregister = "cuMemHostUnregister"(usize);
     fill_async = "cuMemsetD32Async"(usize, u32, usize, Stream);
     upload = "cuMemcpyHtoD_v2"(usize, *const c_void, usize);
+    upload_async = "cuMemcpyHtoDAsync_v2"(usize, usize, usize, Stream);
     download = "cuMemcpyDtoH_v2"(*mut c_void, usize, usize);
     download_async = "cuMemcpyDtoHAsync_v2"(*mut c_void, usize, usize, Stream);
     copy_async = "cuMemcpyDtoDAsync_v2"(usize, usize, usize, Stream);

@@ -39,6 +39,7 @@ impl Runtime {
         for device in self.devices_in_use() {
             sync::wait_for_readers(&device.capture_gate, LONGEST_WAIT_FOR_SYNCHRONISERS);
         }
+        self.transfers.wait_for_unlocks(LONGEST_WAIT_FOR_SYNCHRONISERS);
         let code = begin();
         if code.succeeded() {
             self.devices_in_use().for_each(|device| device.lock().freeze_live_blocks());
@@ -68,10 +69,13 @@ impl Runtime {
     pub(super) fn change_captures(&self, change: impl FnOnce(&mut Vec<OpenCapture>)) {
         let mut captures = self.captures.lock();
         change(&mut captures);
+        self.transfers.set_capturing(!captures.is_empty());
         for mut state in self.devices_in_use().map(|device| device.lock()) {
             state.arena.timeline.set_open_captures(captures.len());
             state.captured_bytes *= usize::from(!captures.is_empty());
         }
+        drop(captures);
+        self.transfers.unlock_deferred();
     }
 
     /// Ends the captures that die with a stream or a context.

@@ -82,6 +82,7 @@ impl Runtime {
         let is_gone = is_gone(code);
         if is_gone {
             self.contexts.write().remove(&context);
+            self.transfers.forget_context(context);
             self.created_contexts.lock().retain(|(created, _)| *created != context);
         }
         for mut state in self.devices_in_use().map(|device| device.lock()) {

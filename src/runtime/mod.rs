@@ -23,6 +23,7 @@ pub mod settings;
 mod sharing;
 mod stats;
 mod streams;
+mod transfers;
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
@@ -34,12 +35,14 @@ pub use pointers::{Pointer, PointerFacts, PointerKind};
 pub use regions::RegionHandle;
 pub use scratch::ScratchHandle;
 pub use stats::DeviceStats;
+pub use transfers::FileHandle;
 
 use crate::driver::{Code, Context, Driver, DriverResult, Ordinal, Pool};
 use crate::error::{ErrorKind, Result};
 use crate::os::{self, channel::Server};
 use crate::size::DeviceSizes;
 use crate::sync::{Mutex, ReentrantMutex, RwLock};
+use crate::transfer::{Source, Transfers};
 use capture::OpenCapture;
 use device::Device;
 use program_pages::ProgramPages;
@@ -72,6 +75,9 @@ pub struct Runtime {
     pool_devices: Mutex<FxHashMap<Pool, Option<Ordinal>>>,
     program_pages: Mutex<ProgramPages>,
     ipc_server: OnceLock<Server>,
+    pub(super) transfers: Transfers,
+    /// The files that the program has opened for plain transfers, by handle.
+    files: Mutex<FxHashMap<u64, Source>>,
     handles: AtomicU64,
 }
 
@@ -91,6 +97,8 @@ impl Runtime {
             pool_devices: Mutex::default(),
             program_pages: Mutex::default(),
             ipc_server: OnceLock::new(),
+            transfers: Transfers::new(driver, transfers::lock_limit),
+            files: Mutex::default(),
             handles: AtomicU64::new(1),
         }
     }

@@ -1,0 +1,137 @@
+//! Page-locking, copies between host and device, and the streams and events that order them.
+
+use std::ops::Range;
+
+use cudarc::driver::sys::{
+    CU_MEMHOSTALLOC_PORTABLE, CU_MEMHOSTREGISTER_PORTABLE, CU_MEMHOSTREGISTER_READ_ONLY, CUevent_flags, CUmemorytype,
+    CUstream_flags,
+};
+
+use super::table::call;
+use super::{Driver, DriverResult, Event, HostRange, PointerAttribute, Stream};
+
+/// Page-locked memory from the driver, which lasts as long as its context. Its owner must know that no copy is using
+/// it, and that the context lives, before touching the bytes.
+pub struct StagingBuffer(HostRange);
+
+impl StagingBuffer {
+    pub fn range(&self) -> &HostRange {
+        &self.0
+    }
+
+    pub fn bytes(&mut self) -> &mut [u8] {
+        // SAFETY: the memory was initialised when it was made, is never freed, and has this one owner.
+        unsafe { std::slice::from_raw_parts_mut(std::ptr::with_exposed_provenance_mut(self.0.address), self.0.len) }
+    }
+}
+
+impl Driver {
+    /// Page-locks memory for every context, for as long as the current one lives.
+    pub fn register(&self, range: &HostRange, read_only: bool) -> DriverResult {
+        let flags = CU_MEMHOSTREGISTER_PORTABLE | if read_only { CU_MEMHOSTREGISTER_READ_ONLY } else { 0 };
+        // SAFETY: the range is mapped, and locking changes none of its bytes.
+        unsafe { call!(self.table.host_register, range.address, range.len, flags) }
+    }
+
+    /// Waits for all the work on the device first.
+    pub fn unregister(&self, range: &HostRange) -> DriverResult {
+        // SAFETY: the driver checks the address.
+        unsafe { call!(self.table.host_unregister, range.address) }
+    }
+
+    /// Whether the addresses all lie in one page-locked allocation or registration.
+    pub fn is_page_locked(&self, addresses: &Range<usize>) -> bool {
+        let read = |attribute| self.pointer_attribute(addresses.start, attribute).ok();
+        let covers = || {
+            read(PointerAttribute::MEMORY_TYPE).filter(|kind| *kind == CUmemorytype::CU_MEMORYTYPE_HOST as usize)?;
+            let start = read(PointerAttribute::RANGE_START).filter(|start| *start <= addresses.start)?;
+            Some(addresses.end - start <= read(PointerAttribute::RANGE_SIZE)?)
+        };
+        covers().unwrap_or(false)
+    }
+
+    pub fn create_staging_buffer(&self, len: usize) -> DriverResult<StagingBuffer> {
+        let mut memory = std::ptr::null_mut();
+        // SAFETY: the output is a live local, and on success it points to `len` writable bytes.
+        unsafe {
+            call!(self.table.host_alloc, &mut memory, len, CU_MEMHOSTALLOC_PORTABLE)?;
+            memory.cast::<u8>().write_bytes(0, len);
+        }
+        Ok(StagingBuffer(HostRange { address: memory.expose_provenance(), len, mapping: None }))
+    }
+
+    /// Queues a copy from page-locked memory. It must not cross the edge of a registration.
+    pub fn queue_upload(&self, to: usize, from: &HostRange, stream: Stream) -> DriverResult {
+        // SAFETY: the source is only read, and its pages stay until they are unregistered, which waits for the copy.
+        unsafe { call!(self.table.upload_async, to, from.address, from.len, stream) }
+    }
+
+    /// Queues a copy from memory that is not page-locked, on a stream that is not capturing. It may wait for the stream.
+    pub fn queue_pageable_upload(&self, to: usize, from: &[u8], stream: Stream) -> DriverResult {
+        // SAFETY: the driver has read pageable memory by the time it returns.
+        unsafe { call!(self.table.upload_async, to, from.as_ptr().expose_provenance(), from.len(), stream) }
+    }
+
+    /// Queues a copy to the first `len` bytes of the buffer.
+    pub fn queue_download(&self, to: &mut StagingBuffer, from: usize, len: usize, stream: Stream) -> DriverResult {
+        let target = to.bytes()[..len].as_mut_ptr();
+        // SAFETY: the target has that length, and is never freed.
+        unsafe { call!(self.table.download_async, target.cast(), from, len, stream) }
+    }
+
+    /// Copies after the stream's earlier work, and waits. The target must not cross the edge of a registration.
+    pub fn download_and_wait(&self, to: &mut [u8], from: usize, stream: Stream) -> DriverResult {
+        // SAFETY: the slice stays borrowed until the stream has passed the copy.
+        unsafe { call!(self.table.download_async, to.as_mut_ptr().cast(), from, to.len(), stream) }?;
+        // The copy must not outlive the borrow, so one failure is not taken as final.
+        self.wait_for_stream(stream).or_else(|_| self.wait_for_stream(stream))
+    }
+
+    /// Creates a stream in the current context that is not ordered against the legacy one.
+    pub fn create_own_stream(&self) -> DriverResult<Stream> {
+        let mut stream = Stream::NULL;
+        // SAFETY: the output is a live local.
+        unsafe { call!(self.table.stream_create, &mut stream, CUstream_flags::CU_STREAM_NON_BLOCKING as u32) }?;
+        Ok(stream)
+    }
+
+    pub fn destroy_own_stream(&self, stream: Stream) -> DriverResult {
+        // SAFETY: the stream came from `create_own_stream`, and its one owner destroys it once.
+        unsafe { call!(self.table.stream_destroy, stream) }
+    }
+
+    /// Makes the stream's later work wait for the event as it is recorded now.
+    pub fn stream_wait_event(&self, stream: Stream, event: Event) -> DriverResult {
+        // SAFETY: both handles came from the driver and are live.
+        unsafe { call!(self.table.stream_wait_event, stream, event, 0) }
+    }
+
+    pub fn wait_for_stream(&self, stream: Stream) -> DriverResult {
+        // SAFETY: the handle came from the driver and is live.
+        unsafe { call!(self.table.stream_synchronize, stream) }
+    }
+
+    pub fn wait_for_event(&self, event: Event) -> DriverResult {
+        // SAFETY: the handle came from the driver and is live.
+        unsafe { call!(self.table.event_synchronize, event) }
+    }
+
+    /// Creates an event in the current context that `elapsed_seconds` accepts.
+    pub fn create_timed_event(&self) -> DriverResult<Event> {
+        let mut event = Event::default();
+        // SAFETY: the output is a live local.
+        unsafe { call!(self.table.event_create, &mut event, CUevent_flags::CU_EVENT_DEFAULT as u32) }?;
+        Ok(event)
+    }
+
+    /// Negative if `end` came first. Fails with `Code::NOT_READY` until both events are complete.
+    pub fn elapsed_seconds(&self, start: Event, end: Event) -> DriverResult<f64> {
+        let table = &self.table;
+        let entry =
+            if table.event_elapsed.function().is_some() { &table.event_elapsed } else { &table.event_elapsed_v1 };
+        let mut milliseconds = 0.0;
+        // SAFETY: both handles came from the driver and are live, and the output is a live local.
+        unsafe { call!(entry, &mut milliseconds, start, end) }?;
+        Ok(f64::from(milliseconds) / 1e3)
+    }
+}

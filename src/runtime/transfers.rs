@@ -1,0 +1,79 @@
+//! Plain transfers, as a program uses them.
+
+use std::path::Path;
+use std::sync::atomic::Ordering;
+
+use super::{MOST_DEVICES, Runtime};
+use crate::driver::{Context, HostBytes, Stream};
+use crate::error::{Error, ErrorKind, Result};
+use crate::os;
+use crate::size::Size;
+use crate::transfer::Transfers;
+
+const MAX_LOCKED_VARIABLE: &str = "VRAMP_MAX_LOCKED";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FileHandle(pub u64);
+
+/// Locked pages cannot be reclaimed, so a file larger than memory must not be locked whole.
+pub(super) fn lock_limit() -> usize {
+    let available = os::host_memory::available().unwrap_or(usize::MAX);
+    let chosen = std::env::var_os(MAX_LOCKED_VARIABLE).filter(|text| !text.is_empty()).and_then(|text| {
+        let complain = |error: &Error| os::tell_user(format_args!("{MAX_LOCKED_VARIABLE} is ignored: {error}"));
+        text.to_string_lossy().parse::<Size>().inspect_err(complain).ok()
+    });
+    chosen.map_or(available / 4 * 3, |size| size.of(available))
+}
+
+fn not_a_file() -> Error {
+    ErrorKind::InvalidHandle.because("the handle is not an open file")
+}
+
+impl Runtime {
+    pub fn transfers(&self) -> &Transfers {
+        &self.transfers
+    }
+
+    /// Sets the context's device up too, since only then is the end of the context noticed.
+    fn context_for_transfer(&self, stream: Stream) -> Result<Context> {
+        let context = self.key_of(stream.or(Stream::LEGACY))?.context;
+        self.device_of(context).map(|_| context)
+    }
+
+    pub fn upload(&self, to: usize, from: HostBytes, stream: Stream) -> Result<()> {
+        self.transfers.upload(self.context_for_transfer(stream)?, stream, to, &self.transfers.memory(from), false)
+    }
+
+    pub fn download(&self, to: &mut [u8], from: usize, stream: Stream) -> Result<()> {
+        self.transfers.download(self.context_for_transfer(stream)?, stream, to, from)
+    }
+
+    pub fn download_to_file(&self, path: &Path, offset: u64, from: usize, size: usize, stream: Stream) -> Result<()> {
+        self.transfers.download_to_file(self.context_for_transfer(stream)?, stream, (path, offset), from, size)
+    }
+
+    /// Also gives the file's size.
+    pub fn open_file(&self, path: &Path) -> Result<(FileHandle, usize)> {
+        let source = self.transfers.whole_file(path)?;
+        // A file belongs to no device, but its number must differ from every other handle's.
+        let (handle, size) = (self.handles.fetch_add(1, Ordering::Relaxed) * MOST_DEVICES as u64, source.len());
+        self.files.lock().insert(handle, source);
+        Ok((FileHandle(handle), size))
+    }
+
+    pub fn upload_file(&self, file: FileHandle, offset: u64, size: usize, to: usize, stream: Stream) -> Result<()> {
+        let source = self.files.lock().get(&file.0).ok_or_else(not_a_file)?.checked_slice(offset, size)?;
+        self.transfers.upload(self.context_for_transfer(stream)?, stream, to, &source, false)
+    }
+
+    pub fn verify_file(&self, file: FileHandle) -> Result<()> {
+        let source = self.files.lock().get(&file.0).cloned().ok_or_else(not_a_file)?;
+        self.transfers.verify(&source)
+    }
+
+    pub fn close_file(&self, file: FileHandle) -> Result<()> {
+        // Dropping it may wait for the device, so the table is let go first.
+        let source = self.files.lock().remove(&file.0);
+        source.map(drop).ok_or_else(not_a_file)
+    }
+}

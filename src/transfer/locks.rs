@@ -1,0 +1,245 @@
+//! Registrations: how much may be page-locked, what dies with a context, and when unlocking is safe.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock, Once, Weak};
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use crate::driver::{Context, Driver, HostRange};
+use crate::size::Bytes;
+use crate::sync::{self, Mutex, RwLock};
+
+/// One life of a context. A primary context comes back under the same handle.
+struct Life {
+    context: Context,
+    is_over: AtomicBool,
+}
+
+impl Life {
+    fn goes_on(&self) -> bool {
+        !self.is_over.load(Ordering::Acquire)
+    }
+}
+
+/// Why memory is to be locked.
+#[derive(Clone, Copy)]
+pub struct Demand {
+    pub context: Context,
+    pub repeated: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    File,
+    /// The program's memory, which several sources may cover.
+    Program,
+    /// vramp's own buffer.
+    Own,
+}
+
+/// What must be undone to unlock a range.
+struct Lease {
+    range: HostRange,
+    owner: Arc<Life>,
+    /// The other contexts that have copied from it.
+    guests: Vec<Arc<Life>>,
+}
+
+/// A page-locked range. Dropping it waits for the device, or is put off until no capture is open.
+pub struct Registration {
+    locks: Arc<Locks>,
+    range: HostRange,
+    owner: Arc<Life>,
+    guests: Mutex<Vec<Arc<Life>>>,
+}
+
+impl Registration {
+    pub fn is_live(&self) -> bool {
+        self.owner.goes_on()
+    }
+
+    pub fn note_use(&self, context: Context) {
+        if context != self.owner.context {
+            let mut guests = self.guests.lock();
+            if !guests.iter().any(|guest| guest.context == context && guest.goes_on()) {
+                guests.push(self.locks.life_of(context));
+            }
+        }
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        let guests = std::mem::take(self.guests.get_mut());
+        self.locks.retired.lock().push(Lease { range: self.range.clone(), owner: self.owner.clone(), guests });
+        self.locks.unlock_retired();
+    }
+}
+
+/// A registration of the program's memory. It stays listed until the driver has really let go.
+struct Listing {
+    end: usize,
+    owner: Arc<Life>,
+    registration: Weak<Registration>,
+}
+
+pub struct Locks {
+    pub driver: &'static Driver,
+    limit: LazyLock<usize>,
+    locked_bytes: AtomicUsize,
+    /// Counts the times that memory was unlocked, after which a refused range is worth another try.
+    releases: AtomicUsize,
+    lives: Mutex<FxHashMap<Context, Arc<Life>>>,
+    listings: Mutex<BTreeMap<usize, Listing>>,
+    retired: Mutex<Vec<Lease>>,
+    is_capturing: AtomicBool,
+    /// Held for reading across each unlock, so that a capture can wait for those under way.
+    capture_gate: RwLock<()>,
+    told_of_limit: Once,
+    told_of_refusal: Once,
+}
+
+impl Locks {
+    pub fn new(driver: &'static Driver, limit: fn() -> usize) -> Self {
+        Self {
+            driver,
+            limit: LazyLock::new(limit),
+            locked_bytes: AtomicUsize::new(0),
+            releases: AtomicUsize::new(0),
+            lives: Mutex::default(),
+            listings: Mutex::default(),
+            retired: Mutex::default(),
+            is_capturing: AtomicBool::new(false),
+            capture_gate: RwLock::default(),
+            told_of_limit: Once::new(),
+            told_of_refusal: Once::new(),
+        }
+    }
+
+    pub fn releases(&self) -> usize {
+        self.releases.load(Ordering::Acquire)
+    }
+
+    fn life_of(&self, context: Context) -> Arc<Life> {
+        let begin = || Arc::new(Life { context, is_over: AtomicBool::new(false) });
+        self.lives.lock().entry(context).or_insert_with(begin).clone()
+    }
+
+    /// `None` if the limit, the system or the driver refuses.
+    pub fn register(self: &Arc<Self>, range: &HostRange, kind: Kind, demand: Demand) -> Option<Arc<Registration>> {
+        let Range { start, end } = range.addresses();
+        self.charge(end - start, demand.repeated)?;
+        let owner = self.life_of(demand.context);
+        if let Err(error) = self.ask_driver(range, kind, demand.context) {
+            self.locked_bytes.fetch_sub(end - start, Ordering::Relaxed);
+            self.told_of_refusal.call_once(|| {
+                tracing::warn!(size = %Bytes(end - start), %error, "page-locking was refused; transfers will be slower");
+            });
+            return None;
+        }
+        let registration = Registration { locks: self.clone(), range: range.clone(), owner, guests: Mutex::default() };
+        let registration = Arc::new(registration);
+        if kind == Kind::Program {
+            let listing =
+                Listing { end, owner: registration.owner.clone(), registration: Arc::downgrade(&registration) };
+            self.listings.lock().insert(start, listing);
+        }
+        Some(registration)
+    }
+
+    fn charge(&self, size: usize, repeated: bool) -> Option<()> {
+        // What is sent once must not crowd out what is sent in every pass.
+        let limit = if repeated { *self.limit } else { *self.limit / 2 };
+        let add = |locked: usize| locked.checked_add(size).filter(|total| *total <= limit);
+        let charged = self.locked_bytes.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).ok();
+        if charged.is_none() && limit > 0 {
+            self.told_of_limit.call_once(|| {
+                tracing::warn!(limit = %Bytes(limit), "page-locking has reached its limit; transfers will be slower");
+            });
+        }
+        charged.map(drop)
+    }
+
+    fn ask_driver(&self, range: &HostRange, kind: Kind, context: Context) -> Result<(), Box<dyn std::error::Error>> {
+        let driver = self.driver;
+        let register = || match kind {
+            Kind::File => driver.register(range, true),
+            // The memory may be read-only, and not every device can lock it as such.
+            Kind::Program => driver.register(range, true).or_else(|_| driver.register(range, false)),
+            Kind::Own => driver.register(range, false),
+        };
+        if kind == Kind::File {
+            range.populate()?;
+        }
+        let mut is_registered = false;
+        let outcome = driver.within(context, || driver.relaxed(|| register().map(|()| is_registered = true)));
+        // A failure to restore the thread's state must not leave a registration with no owner.
+        if is_registered { Ok(()) } else { Ok(outcome?) }
+    }
+
+    /// The first registration that vramp made of any of these addresses of the program's.
+    /// One that is waiting to be undone has no `Registration`, and its pages may no longer be the program's.
+    pub fn first_listed(&self, addresses: &Range<usize>) -> Option<(Range<usize>, Weak<Registration>)> {
+        let listings = self.listings.lock();
+        let before = listings.range(..addresses.start).next_back().filter(|(_, listing)| listing.end > addresses.start);
+        let (start, listing) = before.or_else(|| listings.range(addresses.clone()).next())?;
+        Some((*start..listing.end, listing.registration.clone()))
+    }
+
+    /// The program may unlock its memory at any time, so the answer is never kept.
+    pub fn is_locked_by_program(&self, addresses: &Range<usize>) -> bool {
+        self.driver.is_page_locked(addresses) && self.first_listed(addresses).is_none()
+    }
+
+    pub fn set_capturing(&self, is_capturing: bool) {
+        self.is_capturing.store(is_capturing, Ordering::SeqCst);
+    }
+
+    pub fn wait_for_unlocks(&self, patience: Duration) {
+        sync::wait_for_readers(&self.capture_gate, patience);
+    }
+
+    /// Unlocks the ranges that have been dropped, unless a capture is open.
+    pub fn unlock_retired(&self) {
+        // Taken together, so that each thread has undone its own registration by the time it returns.
+        let mut leases = std::mem::take(&mut *self.retired.lock());
+        while let Some(lease) = leases.pop() {
+            let _gate = self.capture_gate.read();
+            let mut retired = self.retired.lock();
+            if self.is_capturing.load(Ordering::SeqCst) {
+                return retired.extend(leases.into_iter().chain([lease]));
+            }
+            drop(retired);
+            self.unlock(lease);
+        }
+    }
+
+    fn unlock(&self, Lease { range, owner, guests }: Lease) {
+        let driver = self.driver;
+        for guest in guests.iter().filter(|guest| guest.goes_on()) {
+            let _ = driver.within(guest.context, || driver.relaxed(|| driver.synchronize()));
+        }
+        let Range { start, end } = range.addresses();
+        if owner.goes_on() {
+            let unregister = || driver.within(owner.context, || driver.relaxed(|| driver.unregister(&range)));
+            if let Err(error) = unregister().or_else(|_| unregister()) {
+                tracing::warn!(size = %Bytes(end - start), %error, "host memory stays page-locked");
+                // New memory at these addresses would be mistaken for the old pages.
+                return std::mem::forget(range);
+            }
+            self.listings.lock().remove(&start);
+        }
+        self.locked_bytes.fetch_sub(end - start, Ordering::Relaxed);
+        self.releases.fetch_add(1, Ordering::Release);
+    }
+
+    pub fn forget_context(&self, context: Context) {
+        let Some(life) = self.lives.lock().remove(&context) else { return };
+        life.is_over.store(true, Ordering::Release);
+        self.listings.lock().retain(|_, listing| listing.owner.goes_on());
+        self.releases.fetch_add(1, Ordering::Release);
+    }
+}

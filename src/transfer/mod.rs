@@ -1,0 +1,231 @@
+//! Host memory and files to and from the device, by the fastest path that is open. See `docs/transfers.md`.
+//!
+//! Any thread may call, whatever context is current. No call disturbs a capture.
+
+mod file;
+mod locker;
+mod locks;
+mod piece;
+mod ring;
+mod source;
+mod staging;
+mod workers;
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+pub use source::Source;
+
+use crate::driver::{CaptureStatus, Context, Driver, HostBytes, Stream};
+use crate::error::{ErrorKind, Result};
+use crate::size::MIB;
+use crate::sync::Mutex;
+use file::{OpenFile, Version, file_error};
+use locker::Locker;
+use locks::{Demand, Locks};
+use piece::{Piece, Route};
+use ring::{SLOT_SIZE, Target};
+use source::Origin;
+use staging::Staging;
+use workers::Workers;
+
+/// A smaller read that happens once does not justify bringing in and locking a whole piece of its file.
+const SMALLEST_WORTH_LOCKING_ONCE: usize = MIB;
+/// More would only queue inside the driver.
+const LOCKING_THREADS: usize = 2;
+
+pub struct Transfers {
+    driver: &'static Driver,
+    locker: Arc<Locker>,
+    lockers: Workers,
+    staging: Staging,
+    files: Mutex<FxHashMap<Version, Weak<Origin>>>,
+}
+
+impl Transfers {
+    /// `lock_limit` gives the most bytes to page-lock in place. It is called once, when that is first wanted.
+    pub fn new(driver: &'static Driver, lock_limit: fn() -> usize) -> Self {
+        Self {
+            driver,
+            locker: Arc::new(Locker::new(Locks::new(driver, lock_limit))),
+            lockers: Workers::new("vramp-lock", LOCKING_THREADS),
+            staging: Staging::new(driver),
+            files: Mutex::default(),
+        }
+    }
+
+    pub fn memory(&self, bytes: HostBytes) -> Source {
+        Source::of_memory(&self.locker, bytes)
+    }
+
+    /// Checks the range now. The sources of one file share its descriptor and mapping.
+    pub fn file(&self, path: &Path, offset: u64, len: usize) -> Result<Source> {
+        self.open(path).map_err(|error| file_error(path, offset, error))?.checked_slice(offset, len)
+    }
+
+    pub fn whole_file(&self, path: &Path) -> Result<Source> {
+        self.open(path).map_err(|error| file_error(path, 0, error))
+    }
+
+    fn open(&self, path: &Path) -> std::io::Result<Source> {
+        let version = Version::at(path)?;
+        let known = self.files.lock().get(&version).and_then(Weak::upgrade).map(Source::whole);
+        // It may have been opened under another name, which is gone now.
+        let is_usable = |file: &OpenFile| file.path == path || file.check_path(0).is_ok();
+        if let Some(source) = known.filter(|source| source.file().is_some_and(is_usable)) {
+            return Ok(source);
+        }
+        let file = OpenFile::open(path)?;
+        let (version, origin) = (file.version, Origin::of_file(&self.locker, file));
+        let mut files = self.files.lock();
+        files.retain(|_, origin| origin.strong_count() > 0);
+        files.insert(version, Arc::downgrade(&origin));
+        Ok(Source::whole(origin))
+    }
+
+    /// Fails if the source's file has been cut short, changed, replaced or deleted since it was opened.
+    pub fn verify(&self, source: &Source) -> Result<()> {
+        let Some(file) = source.file() else { return Ok(()) };
+        file.check(source.offsets.start)?;
+        file.check_path(source.offsets.start)
+    }
+
+    /// Starts to page-lock the sources in the background, in this order. It is only a hint.
+    pub fn prepare(&self, context: Context, sources: &[Source]) {
+        self.lock_ahead(sources.iter().flat_map(Source::pieces), Demand { context, repeated: false });
+    }
+
+    fn lock_ahead<'a>(&self, pieces: impl Iterator<Item = &'a Arc<Piece>>, demand: Demand) {
+        let mut previous = None;
+        let distinct = pieces.filter(|piece| previous.replace(Arc::as_ptr(piece)) != Some(Arc::as_ptr(piece)));
+        for piece in distinct.filter(|piece| piece.needs_locking(demand)).map(Arc::downgrade) {
+            let Some(pool) = self.lockers.pool() else { return };
+            pool.spawn(move || piece.upgrade().into_iter().for_each(|piece| piece.lock(demand)));
+        }
+    }
+
+    /// Queues the copy on a stream that is not capturing. The source must live until the copy is done.
+    ///
+    /// `repeated` says that these bytes will be sent again and again, so that locking them pays. Bytes that are not
+    /// locked are read before it returns, which may wait for the stream but never for other work.
+    pub fn upload(&self, context: Context, stream: Stream, to: usize, from: &Source, repeated: bool) -> Result<()> {
+        let check_file = || from.file().map_or(Ok(()), |file| file.check(from.offsets.start));
+        let address = |offset: usize| to + (offset - from.offsets.start);
+        let demand = Demand { context, repeated };
+        let locking_pays = repeated || (from.is_file() && from.len() >= SMALLEST_WORTH_LOCKING_ONCE);
+        self.on_stream(context, stream, to, from.len(), |target| {
+            check_file()?;
+            if locking_pays {
+                self.lock_ahead(from.pieces().iter().skip(1), demand);
+            }
+            let mut was_read = false;
+            for piece in from.pieces() {
+                if locking_pays {
+                    piece.lock(demand);
+                }
+                for (offsets, route) in piece.routes(&from.offsets, demand) {
+                    was_read |= matches!(route, Route::Staged);
+                    match route {
+                        Route::Direct(bytes) => self.driver.queue_upload(address(offsets.start), &bytes, stream)?,
+                        Route::Staged => self.staging.upload(target, address(offsets.start), from, offsets)?,
+                    }
+                }
+            }
+            // A change made during the reading would have mixed old bytes with new.
+            if was_read { check_file() } else { Ok(()) }
+        })
+    }
+
+    /// Copies after the stream's earlier work, and returns when the bytes have arrived.
+    pub fn download(&self, context: Context, stream: Stream, to: &mut [u8], from: usize) -> Result<()> {
+        self.on_stream(context, stream, from, to.len(), |target| {
+            let Range { start, end } = to.as_ptr_range();
+            if !to.is_empty() && self.locker.locks.is_locked_by_program(&(start.addr()..end.addr())) {
+                return Ok(self.driver.relaxed(|| self.driver.download_and_wait(to, from, stream))?);
+            }
+            let addresses = from..from + to.len();
+            let sinks = to.chunks_mut(SLOT_SIZE).map(|part| {
+                |bytes: &[u8]| {
+                    part.copy_from_slice(bytes);
+                    Ok(())
+                }
+            });
+            self.staging.download(target, addresses, sinks)
+        })
+    }
+
+    /// Like `download`. It creates the file if it must, and leaves the rest of it alone.
+    pub fn download_to_file(
+        &self,
+        context: Context,
+        stream: Stream,
+        (path, offset): (&Path, u64),
+        from: usize,
+        len: usize,
+    ) -> Result<()> {
+        self.on_stream(context, stream, from, len, |target| {
+            let open = || {
+                path.exists().then(|| Version::at(path)).transpose()?;
+                File::options().write(true).create(true).truncate(false).open(path)
+            };
+            let file = &open().map_err(|error| file_error(path, offset, error))?;
+            let sinks = staging::chunks(0..len).map(|chunk| {
+                let at = offset.saturating_add(chunk.start as u64);
+                move |bytes: &[u8]| {
+                    let failure = |error| file_error(path, at, format!("cannot write {} bytes: {error}", bytes.len()));
+                    file.write_all_at(bytes, at).map_err(failure)
+                }
+            });
+            self.staging.download(target, from..from + len, sinks)
+        })
+    }
+
+    /// Makes the checks that every transfer of `len` bytes at a device address needs, and runs it in its context.
+    fn on_stream(
+        &self,
+        context: Context,
+        stream: Stream,
+        address: usize,
+        len: usize,
+        transfer: impl FnOnce(Target) -> Result<()>,
+    ) -> Result<()> {
+        if address.checked_add(len).is_none() || (address == 0 && len > 0) {
+            return Err(ErrorKind::InvalidArgument.because(format!("{len} bytes at {address:#x} is not device memory")));
+        }
+        // A CUDA graph would replay the copy from slots and mappings that have long held something else.
+        self.driver.within(context, || {
+            Ok(if self.driver.capture_status(stream) != CaptureStatus::None {
+                Err(ErrorKind::Unsupported.because("a transfer cannot be queued on a stream that is being captured"))
+            } else {
+                transfer(Target::new(context, stream))
+            })
+        })?
+    }
+
+    /// While any capture is open, dropped sources stay locked, since unlocking would destroy it.
+    pub fn set_capturing(&self, is_capturing: bool) {
+        self.locker.locks.set_capturing(is_capturing);
+    }
+
+    /// Call after `set_capturing` and before the capture begins.
+    pub fn wait_for_unlocks(&self, patience: Duration) {
+        self.locker.locks.wait_for_unlocks(patience);
+    }
+
+    /// Unlocks what was dropped during captures, if they have all ended. That waits for the device.
+    pub fn unlock_deferred(&self) {
+        self.locker.locks.unlock_retired();
+    }
+
+    /// Call once a context is gone. Its registrations, slots and events died with it.
+    pub fn forget_context(&self, context: Context) {
+        self.locker.locks.forget_context(context);
+        self.staging.forget_context(context);
+    }
+}

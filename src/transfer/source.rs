@@ -1,0 +1,133 @@
+//! Where bytes come from.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::file::{OpenFile, file_error};
+use super::locker::Locker;
+use super::piece::{Content, Piece};
+use crate::driver::HostBytes;
+use crate::error::Result;
+use crate::size::MIB;
+
+/// A file is locked this much at a time, so that copying one piece overlaps with locking the next.
+const FILE_PIECE: usize = 64 * MIB;
+
+enum Store {
+    Memory(HostBytes),
+    File(OpenFile),
+}
+
+/// A whole file, or one range of memory, which its sources share.
+pub(super) struct Origin {
+    store: Store,
+    pieces: Vec<Arc<Piece>>,
+}
+
+impl Origin {
+    pub fn of_file(locker: &Arc<Locker>, file: OpenFile) -> Arc<Self> {
+        let mapped = file.map().inspect_err(|error| tracing::debug!(path = ?file.path, %error, "cannot map")).ok();
+        let piece = |start: usize| {
+            let offsets = start..file.len().min(start + FILE_PIECE);
+            let content = mapped.as_ref().map(|mapped| Content::MappedFile(mapped.slice(offsets.clone())));
+            Piece::new(locker, offsets, content.unwrap_or(Content::UnmappedFile))
+        };
+        let pieces = (0..file.len()).step_by(FILE_PIECE).map(piece).collect();
+        Arc::new(Self { store: Store::File(file), pieces })
+    }
+}
+
+impl Drop for Origin {
+    fn drop(&mut self) {
+        // From the back, where background threads have not arrived yet.
+        self.pieces.iter().rev().for_each(|piece| piece.close());
+    }
+}
+
+/// A range of host memory or of a file. Dropping the last one of a file or of a range of memory unlocks its pages,
+/// which waits for the whole device.
+#[derive(Clone)]
+pub struct Source {
+    origin: Arc<Origin>,
+    pub(super) offsets: Range<usize>,
+}
+
+impl Source {
+    pub(super) fn of_memory(locker: &Arc<Locker>, bytes: HostBytes) -> Self {
+        let offsets = 0..bytes.as_slice().len();
+        let pieces = vec![Piece::new(locker, offsets.clone(), Content::Memory(bytes.clone()))];
+        Self { origin: Arc::new(Origin { store: Store::Memory(bytes), pieces }), offsets }
+    }
+
+    pub(super) fn whole(origin: Arc<Origin>) -> Self {
+        let len = match &origin.store {
+            Store::Memory(bytes) => bytes.as_slice().len(),
+            Store::File(file) => file.len(),
+        };
+        Self { origin, offsets: 0..len }
+    }
+
+    pub fn len(&self) -> usize {
+        self.offsets.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.offsets.is_empty()
+    }
+
+    /// The range must lie within this source.
+    pub fn slice(&self, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.len(), "{range:?} is outside {} bytes", self.len());
+        Self { origin: self.origin.clone(), offsets: self.offsets.start + range.start..self.offsets.start + range.end }
+    }
+
+    /// Like `slice`, for a range of a whole file that a caller gave.
+    pub fn checked_slice(&self, offset: u64, len: usize) -> Result<Self> {
+        let range = usize::try_from(offset).ok().and_then(|start| Some(start..start.checked_add(len)?));
+        range.filter(|range| range.end <= self.len()).map(|range| self.slice(range)).ok_or_else(|| {
+            let name = self.file().map_or("host memory".as_ref(), |file| file.path.as_path());
+            file_error(name, offset, format_args!("{len} bytes are wanted, but it ends at {}", self.len()))
+        })
+    }
+
+    /// One source for both, if `next` follows at once in the same file or is the next slice of the same memory.
+    pub fn join(&self, next: &Self) -> Option<Self> {
+        let follows = Arc::ptr_eq(&self.origin, &next.origin) && self.offsets.end == next.offsets.start;
+        follows.then(|| Self { origin: self.origin.clone(), offsets: self.offsets.start..next.offsets.end })
+    }
+
+    pub fn is_file(&self) -> bool {
+        self.file().is_some()
+    }
+
+    /// Whether copies from it are truly asynchronous now.
+    pub fn is_locked(&self) -> bool {
+        self.pieces().iter().all(|piece| piece.is_locked(&self.offsets))
+    }
+
+    pub(super) fn file(&self) -> Option<&OpenFile> {
+        match &self.origin.store {
+            Store::File(file) => Some(file),
+            Store::Memory(_) => None,
+        }
+    }
+
+    pub(super) fn pieces(&self) -> &[Arc<Piece>] {
+        match self.origin.store {
+            _ if self.is_empty() => &[],
+            Store::Memory(_) => &self.origin.pieces,
+            Store::File(_) => {
+                &self.origin.pieces[self.offsets.start / FILE_PIECE..self.offsets.end.div_ceil(FILE_PIECE)]
+            }
+        }
+    }
+
+    /// Fills the buffer from `offset` in the origin.
+    pub(super) fn read(&self, offset: usize, buffer: &mut [u8]) -> Result<()> {
+        match &self.origin.store {
+            Store::Memory(bytes) => buffer.copy_from_slice(&bytes.as_slice()[offset..][..buffer.len()]),
+            Store::File(file) => file.read(offset, buffer)?,
+        }
+        Ok(())
+    }
+}
