@@ -74,8 +74,7 @@ impl Registration {
 impl Drop for Registration {
     fn drop(&mut self) {
         let guests = std::mem::take(self.guests.get_mut());
-        self.locks.retired.lock().push(Lease { range: self.range.clone(), owner: self.owner.clone(), guests });
-        self.locks.unlock_retired();
+        self.locks.retire(Lease { range: self.range.clone(), owner: self.owner.clone(), guests });
     }
 }
 
@@ -94,7 +93,7 @@ pub struct Locks {
     releases: AtomicUsize,
     lives: Mutex<FxHashMap<Context, Arc<Life>>>,
     listings: Mutex<BTreeMap<usize, Listing>>,
-    retired: Mutex<Vec<Lease>>,
+    deferred: Mutex<Vec<Lease>>,
     is_capturing: AtomicBool,
     /// Held for reading across each unlock, so that a capture can wait for those under way.
     capture_gate: RwLock<()>,
@@ -111,7 +110,7 @@ impl Locks {
             releases: AtomicUsize::new(0),
             lives: Mutex::default(),
             listings: Mutex::default(),
-            retired: Mutex::default(),
+            deferred: Mutex::default(),
             is_capturing: AtomicBool::new(false),
             capture_gate: RwLock::default(),
             told_of_limit: Once::new(),
@@ -202,19 +201,20 @@ impl Locks {
         sync::wait_for_readers(&self.capture_gate, patience);
     }
 
-    /// Unlocks the ranges that have been dropped, unless a capture is open.
-    pub fn unlock_retired(&self) {
-        // Taken together, so that each thread has undone its own registration by the time it returns.
-        let mut leases = std::mem::take(&mut *self.retired.lock());
-        while let Some(lease) = leases.pop() {
-            let _gate = self.capture_gate.read();
-            let mut retired = self.retired.lock();
-            if self.is_capturing.load(Ordering::SeqCst) {
-                return retired.extend(leases.into_iter().chain([lease]));
-            }
-            drop(retired);
-            self.unlock(lease);
+    pub fn unlock_deferred(&self) {
+        let leases = std::mem::take(&mut *self.deferred.lock());
+        leases.into_iter().for_each(|lease| self.retire(lease));
+    }
+
+    fn retire(&self, lease: Lease) {
+        let _gate = self.capture_gate.read();
+        // Held across the test, so that the end of the capture cannot miss this lease.
+        let mut deferred = self.deferred.lock();
+        if self.is_capturing.load(Ordering::SeqCst) {
+            return deferred.push(lease);
         }
+        drop(deferred);
+        self.unlock(lease);
     }
 
     fn unlock(&self, Lease { range, owner, guests }: Lease) {

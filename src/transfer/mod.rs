@@ -220,7 +220,7 @@ impl Transfers {
 
     /// Unlocks what was dropped during captures, if they have all ended. That waits for the device.
     pub fn unlock_deferred(&self) {
-        self.locker.locks.unlock_retired();
+        self.locker.locks.unlock_deferred();
     }
 
     /// Call once a context is gone. Its registrations, slots and events died with it.
