@@ -13,3 +13,4 @@ mod regions;
 mod rogues;
 mod stress;
 mod support;
+mod transfers;
