@@ -9,12 +9,14 @@ from ._process import init, stats, trim, version
 from ._region import PageFlags, Region
 from ._scratch import ScratchBuffer
 from ._stats import GraphStats, RegionStats, Stats
+from ._transfer import File, download, download_to_file, upload
 from ._view import DeviceView
 
 __all__ = [
     "DeviceView",
     "Error",
     "ErrorCode",
+    "File",
     "GraphStats",
     "MallocGraph",
     "PageFlags",
@@ -22,8 +24,11 @@ __all__ = [
     "RegionStats",
     "ScratchBuffer",
     "Stats",
+    "download",
+    "download_to_file",
     "init",
     "stats",
     "trim",
+    "upload",
     "version",
 ]
