@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 ASYNC_BACKEND = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
-BENCHMARKS = ("calls", "weights", "pytorch", "traces")
+BENCHMARKS = ("calls", "weights", "files", "pytorch", "traces")
 
 
 @dataclass
@@ -26,9 +26,11 @@ class Job:
 
 def jobs(benchmark: str, traces: list[Path]) -> Iterator[Job]:
     peers = ["comfy-aimdo"] if importlib.util.find_spec("comfy_aimdo") else []
-    if benchmark in ("calls", "weights"):
+    if benchmark in ("calls", "weights", "files"):
         for name in ["driver"] * (benchmark == "calls") + [*peers, "vramp"]:
             yield Job(name, [f"{benchmark}.py", name], ASYNC_BACKEND)
+        if benchmark == "files":
+            yield Job("vramp, ring only", ["files.py", "vramp"], ASYNC_BACKEND | {"VRAMP_MAX_LOCKED": "0"})
     elif benchmark == "pytorch":
         for backend in ("native", "cudaMallocAsync"):
             for column, preload in (("driver", ""), ("vramp", os.environ["VRAMP_LIBRARY"])):
