@@ -59,7 +59,9 @@ def upload(address: int, data: ReadableBuffer, *, stream: Stream = 0) -> None:
     The buffer has been read on return, unless it is page-locked: then it must stay as it is until the copy is done.
     """
     with _borrowed(data, "data", writable=False) as buffer:
-        check(library().vramp_upload(byte_count(address, "address"), buffer.address, buffer.size, stream_handle(stream)))
+        check(
+            library().vramp_upload(byte_count(address, "address"), buffer.address, buffer.size, stream_handle(stream))
+        )
 
 
 def download(into: WriteableBuffer, address: int, *, stream: Stream = 0) -> None:
