@@ -5,11 +5,13 @@ Importing this package loads nothing. The first call loads the library, which at
 
 from ._errors import Error, ErrorCode
 from ._graph import MallocGraph
+from ._model import FileSource, HostSource, Model, Weight, WeightGroup
 from ._process import init, stats, trim, version
 from ._region import PageFlags, Region
 from ._scratch import ScratchBuffer
 from ._stats import GraphStats, RegionStats, Stats
 from ._transfer import File, download, download_to_file, upload
+from ._stats import Estimate, GraphStats, ModelStats, RegionStats, Stats
 from ._view import DeviceView
 
 __all__ = [
@@ -17,8 +19,13 @@ __all__ = [
     "Error",
     "ErrorCode",
     "File",
+    "Estimate",
+    "FileSource",
     "GraphStats",
+    "HostSource",
     "MallocGraph",
+    "Model",
+    "ModelStats",
     "PageFlags",
     "Region",
     "RegionStats",
@@ -26,6 +33,8 @@ __all__ = [
     "Stats",
     "download",
     "download_to_file",
+    "Weight",
+    "WeightGroup",
     "init",
     "stats",
     "trim",

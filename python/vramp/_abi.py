@@ -1,8 +1,9 @@
 """The declarations of `vramp.h`. A test holds them to the header."""
 
 import ctypes
-from ctypes import POINTER, Structure, c_bool, c_char_p, c_int, c_size_t, c_uint8, c_uint64, c_void_p
+from ctypes import POINTER, Structure, c_bool, c_char_p, c_double, c_int, c_size_t, c_uint8, c_uint64, c_void_p
 
+ANY_OFFSET = 2**64 - 1
 GRAPH_STRICT = 1
 REGION_PAGE_OUT_IN_HOOKS = 1
 
@@ -21,6 +22,14 @@ class RegionOptions(Structure):
         ("page_out", PageOutFunction),
         ("user_data", c_void_p),
     )
+
+
+class ModelOptions(Structure):
+    _fields_ = (("struct_size", c_size_t), ("budget", c_size_t), ("activation_bytes", c_size_t))
+
+
+class Source(Structure):
+    _fields_ = (("struct_size", c_size_t), ("host", c_void_p), ("path", c_char_p), ("file_offset", c_uint64))
 
 
 TEXT_FUNCTIONS = ("vramp_last_error", "vramp_version")
@@ -52,6 +61,17 @@ PARAMETERS: dict[str, tuple[type, ...]] = {
     "vramp_file_upload": (c_void_p, c_uint64, c_size_t, c_uint64, c_void_p),
     "vramp_file_verify": (c_void_p,),
     "vramp_file_close": (c_void_p,),
+    "vramp_model_create": (c_int, c_size_t, POINTER(ModelOptions), POINTER(c_void_p)),
+    "vramp_model_destroy": (c_void_p,),
+    "vramp_model_declare": (c_void_p, c_size_t, POINTER(Source), c_uint64, POINTER(c_size_t), POINTER(c_uint64)),
+    "vramp_model_redeclare": (c_void_p, c_size_t, c_size_t, POINTER(Source), c_uint64, POINTER(c_uint64)),
+    "vramp_model_set_order": (c_void_p, POINTER(c_size_t), POINTER(c_size_t), c_size_t),
+    "vramp_model_set_budget": (c_void_p, c_size_t),
+    "vramp_model_estimate": (c_void_p, c_size_t, c_double, c_double, c_void_p),
+    "vramp_model_load": (c_void_p, c_size_t, POINTER(c_size_t)),
+    "vramp_model_acquire": (c_void_p, POINTER(c_size_t), c_size_t, c_void_p),
+    "vramp_model_release": (c_void_p, POINTER(c_size_t), c_size_t, c_void_p),
+    "vramp_model_stats": (c_void_p, c_void_p),
     "vramp_graph_create": (c_void_p, c_uint64, POINTER(c_void_p)),
     "vramp_graph_destroy": (c_void_p,),
     "vramp_graph_begin": (c_void_p,),

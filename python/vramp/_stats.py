@@ -75,7 +75,45 @@ class GraphStats:
     depth: int
 
 
-Snapshot = TypeVar("Snapshot", Stats, RegionStats, GraphStats)
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelStats:
+    """A model's figures since it was made. `vramp_model_stats_t` in `vramp.h` explains each."""
+
+    base: int
+    weights: int
+    weight_bytes: int
+    budget: int
+    resident_bytes: int
+    ring_bytes: int
+    planned_stream_bytes: int
+    acquires: int
+    demand_loads: int
+    plans: int
+    remaps: int
+    evicted_bytes: int
+    streamed_bytes: int
+    link_busy_ns: int
+    compute_wait_ns: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Estimate:
+    """What a plan would do. `vramp_estimate_t` in `vramp.h` explains each figure."""
+
+    least_budget: int
+    resident_bytes: int
+    ring_bytes: int
+    streamed_bytes: int
+    host_bytes: int
+    page_cache_bytes: int
+    pass_ns: int
+
+    @property
+    def seconds(self) -> float:
+        return self.pass_ns / 1e9
+
+
+Snapshot = TypeVar("Snapshot", Stats, RegionStats, GraphStats, ModelStats, Estimate)
 
 
 def _struct_of(kind: type) -> type[ctypes.Structure]:
@@ -84,7 +122,7 @@ def _struct_of(kind: type) -> type[ctypes.Structure]:
     return type(kind.__name__, (ctypes.Structure,), {"_fields_": [(name, ctypes.c_uint64) for name in names]})
 
 
-STRUCTS = {kind: _struct_of(kind) for kind in (Stats, RegionStats, GraphStats)}
+STRUCTS = {kind: _struct_of(kind) for kind in (Stats, RegionStats, GraphStats, ModelStats, Estimate)}
 
 
 def read(kind: type[Snapshot], function: Callable[..., int], subject: object) -> Snapshot:

@@ -1,8 +1,9 @@
 //! Address space, reserved from the driver in a few large pieces and recycled.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ops::Range;
 
+use super::Holes;
 use crate::driver::{Driver, DriverResult};
 use crate::size::GIB;
 
@@ -13,16 +14,14 @@ pub struct AddressSpace {
     alignment: usize,
     /// Reservations by start. A range never spans two, even when they touch.
     pieces: BTreeMap<usize, usize>,
-    free_by_start: BTreeMap<usize, usize>,
-    free_by_size: BTreeSet<(usize, usize)>,
+    free: Holes,
     /// The driver has refused a piece.
     scarce: bool,
 }
 
 impl AddressSpace {
     pub fn new(driver: &'static Driver, alignment: usize) -> Self {
-        let (pieces, free_by_start) = (BTreeMap::new(), BTreeMap::new());
-        Self { driver, alignment, pieces, free_by_start, free_by_size: BTreeSet::new(), scarce: false }
+        Self { driver, alignment, pieces: BTreeMap::new(), free: Holes::default(), scarce: false }
     }
 
     pub fn reserved(&self) -> usize {
@@ -40,12 +39,7 @@ impl AddressSpace {
 
     /// Takes `size` bytes, a multiple of the alignment, from what is already reserved.
     pub fn take(&mut self, size: usize) -> Option<Range<usize>> {
-        let &(available, start) = self.free_by_size.range((size, 0)..).next()?;
-        self.remove(start, available);
-        if available > size {
-            self.insert(start + size, available - size);
-        }
-        Some(start..start + size)
+        self.free.take(size, self.alignment)
     }
 
     /// Reserves a piece of at least `size` bytes, asking for less each time the driver refuses.
@@ -56,7 +50,7 @@ impl AddressSpace {
                 Ok(start) => {
                     self.scarce |= piece < PREFERRED_PIECE;
                     self.pieces.insert(start, piece);
-                    self.insert(start, piece);
+                    self.put(start..start + piece);
                     return Ok(());
                 }
                 Err(_) if piece > size => piece = (piece / 2).next_multiple_of(self.alignment).max(size),
@@ -68,41 +62,20 @@ impl AddressSpace {
 
     /// Only as a last resort, since some drivers wear out when addresses come and go. Says whether any went.
     pub fn free_empty_pieces(&mut self, larger_than: usize) -> bool {
-        let is_freed = |start: &usize, size: &mut usize| {
-            *size > larger_than
-                && self.free_by_start.get(start) == Some(size)
-                && self.driver.free_addresses(*start, *size).is_ok()
-        };
-        let freed: Vec<_> = self.pieces.extract_if(.., is_freed).collect();
-        freed.iter().for_each(|(start, size)| self.remove(*start, *size));
-        !freed.is_empty()
+        let large = self.pieces.iter().filter(|(_, size)| **size > larger_than).map(|(start, size)| *start..start + size);
+        let count = self.pieces.len();
+        for piece in large.collect::<Vec<_>>() {
+            if self.free.take_exactly(piece.clone()) {
+                match self.driver.free_addresses(piece.start, piece.len()) {
+                    Ok(()) => drop(self.pieces.remove(&piece.start)),
+                    Err(_) => self.put(piece),
+                }
+            }
+        }
+        self.pieces.len() < count
     }
 
     pub fn put(&mut self, range: Range<usize>) {
-        let Range { mut start, mut end } = range;
-        if !self.pieces.contains_key(&end)
-            && let Some(&size) = self.free_by_start.get(&end)
-        {
-            self.remove(end, size);
-            end += size;
-        }
-        if !self.pieces.contains_key(&start)
-            && let Some((&before, &size)) = self.free_by_start.range(..start).next_back()
-            && before + size == start
-        {
-            self.remove(before, size);
-            start = before;
-        }
-        self.insert(start, end - start);
-    }
-
-    fn insert(&mut self, start: usize, size: usize) {
-        self.free_by_start.insert(start, size);
-        self.free_by_size.insert((size, start));
-    }
-
-    fn remove(&mut self, start: usize, size: usize) {
-        self.free_by_start.remove(&start);
-        self.free_by_size.remove(&(size, start));
+        self.free.put(range, |address| self.pieces.contains_key(&address));
     }
 }

@@ -21,15 +21,25 @@ pub(super) struct Retired {
 impl Arena {
     /// Puts a page of its own under each range. The ranges ascend, and the caller owns their addresses.
     pub fn back(&mut self, ranges: &[Range<usize>], usage: Usage, claim: Claim) -> Result<Vec<PageId>, Need> {
-        self.sweep();
-        let in_the_way: Vec<&Retired> = ranges.iter().flat_map(|range| self.retired_within(range)).collect();
-        if !in_the_way.is_empty() {
-            return Err(Need::Completion(in_the_way.iter().flat_map(|retired| retired.last_use.iter()).collect()));
-        }
+        self.check_vacant(ranges)?;
         let sizes: Vec<usize> = ranges.iter().map(ExactSizeIterator::len).collect();
         let pages = self.take_pages(&sizes, usage, claim)?;
         self.map(ranges, &pages, usage).inspect_err(|_| pages.iter().for_each(|page| self.pool_page(*page)))?;
         Ok(pages)
+    }
+
+    /// Maps pages that the caller owns, and may have mapped elsewhere, under ranges that it owns.
+    pub fn show(&mut self, ranges: &[Range<usize>], pages: &[PageId], usage: Usage) -> Result<(), Need> {
+        self.check_vacant(ranges).and_then(|()| self.map(ranges, pages, usage))
+    }
+
+    fn check_vacant(&mut self, ranges: &[Range<usize>]) -> Result<(), Need> {
+        self.sweep();
+        let in_the_way: Vec<&Retired> = ranges.iter().flat_map(|range| self.retired_within(range)).collect();
+        if in_the_way.is_empty() {
+            return Ok(());
+        }
+        Err(Need::Completion(in_the_way.iter().flat_map(|retired| retired.last_use.iter()).collect()))
     }
 
     /// Backs `range` with pages of `page_size`, the last of which may be shorter.

@@ -6,6 +6,7 @@
 mod access;
 mod addresses;
 mod driver_pools;
+mod holes;
 mod ledger;
 mod mapping;
 mod pages;
@@ -20,6 +21,7 @@ use std::time::Instant;
 use slab::Slab;
 
 pub use access::Usage;
+pub use holes::Holes;
 pub use ledger::{Ledger, Limits, Room};
 pub use timeline::{CaptureId, Lane, Mark, Marks, Progress, QueueId, StreamKey, Timeline};
 
@@ -149,8 +151,8 @@ impl Arena {
         self.contexts.extract_if(.., |known| *known == context).count() > 0
     }
 
-    pub fn has_context(&self) -> bool {
-        !self.contexts.is_empty()
+    pub fn any_context(&self) -> Option<Context> {
+        self.contexts.first().copied()
     }
 
     /// Marks everything queued on the device and its peers, for memory whose streams are unknown.

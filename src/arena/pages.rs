@@ -41,7 +41,7 @@ impl Arena {
     }
 
     /// Takes a page of each size, from the pool where it can and from the driver otherwise.
-    pub(super) fn take_pages(&mut self, sizes: &[usize], usage: Usage, claim: Claim) -> Result<Vec<PageId>, Need> {
+    pub fn take_pages(&mut self, sizes: &[usize], usage: Usage, claim: Claim) -> Result<Vec<PageId>, Need> {
         // The driver's pool has neither feature, and a page for RDMA takes a quarter longer to map.
         let features = if usage == Usage::Plain { self.plain_features } else { PageFeatures::default() };
         let kinds: Vec<_> = sizes.iter().map(|&size| PageKind { size, features }).collect();

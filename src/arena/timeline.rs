@@ -352,6 +352,17 @@ impl Timeline {
         }
     }
 
+    /// Makes a stream that is not capturing wait for a mark. If that cannot be done, the host must wait instead.
+    pub fn make_wait(&mut self, stream: Stream, mark: Mark) -> bool {
+        if mark.epoch == self.queues[mark.queue.index()].epoch {
+            let _ = self.seal_late(mark.queue);
+        }
+        let queue = &self.queues[mark.queue.index()];
+        let covering = queue.checkpoints.partition_point(|checkpoint| checkpoint.epoch < mark.epoch);
+        let checkpoint = queue.checkpoints.get(covering).filter(|_| !self.is_closing(queue.key.context));
+        self.is_done(mark) || checkpoint.is_some_and(|checkpoint| self.driver.stream_wait_event(stream, checkpoint.event).is_ok())
+    }
+
     /// Records the events owed for marks that were made just now.
     pub fn seal_now(&mut self, marks: &Marks) {
         for mark in marks.iter() {

@@ -45,6 +45,17 @@ pub(super) unsafe fn write_if_wanted<T>(out: *mut T, value: T) {
     }
 }
 
+/// The pointer may be null if the list is empty.
+pub(super) unsafe fn list<'a, T>(first: *const T, count: usize, most: usize, name: &str) -> Result<&'a [T]> {
+    match count {
+        0 => Ok(&[]),
+        _ if count > most => Err(ErrorKind::LimitExceeded.because(format!("`{name}` may have {most} entries at most"))),
+        _ if first.is_null() => Err(null(name)),
+        // SAFETY: the caller's pointer is to a list of that length.
+        _ => Ok(unsafe { std::slice::from_raw_parts(first, count) }),
+    }
+}
+
 pub(super) unsafe fn optional_text<'a>(text: *const c_char, name: &str) -> Result<Option<&'a str>> {
     // SAFETY: the caller's pointer is to a terminated string.
     let text = (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) });

@@ -26,7 +26,7 @@ pub enum vramp_error_t {
     VRAMP_ERROR_OUT_OF_ADDRESSES = 7,
     /// A driver call failed. The message has its name and code.
     VRAMP_ERROR_DRIVER = 8,
-    /// No fault of exactly this range is pinned.
+    /// No fault of exactly this range is pinned, or the weight is not acquired.
     VRAMP_ERROR_NOT_PINNED = 9,
     /// The graph is not open where it must be, or is open where it must not be.
     VRAMP_ERROR_GRAPH_STATE = 10,

@@ -6,6 +6,7 @@
 mod convert;
 mod errors;
 mod graphs;
+mod models;
 mod process;
 mod regions;
 mod scratch;

@@ -180,7 +180,7 @@ impl Locked<'_> {
         } += 1;
         if matches!(allocation.source, Source::Ordered(..) | Source::Graph(..)) {
             pool.used += allocation.size;
-            pool.used_peak = pool.used_peak.max(pool.used);
+            (pool.used_peak, pool.recent_peak) = (pool.used_peak.max(pool.used), pool.recent_peak.max(pool.used));
         }
         allocations.insert(address, allocation);
         Answer::Served(address)

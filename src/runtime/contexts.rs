@@ -110,10 +110,11 @@ impl Locked<'_> {
             self.allocations.remove(address);
             self.put(address, allocation, None, None, None);
         }
-        let State { arena, plain, ordered, regions, sharing, .. } = &mut **self;
+        let State { arena, plain, ordered, regions, models, sharing, .. } = &mut **self;
+        models.iter_mut().for_each(|model| model.forget_context(context));
         sharing.close_imports_of(arena, context);
         plain.shed(arena, usize::MAX);
-        if !arena.has_context() {
+        if arena.any_context().is_none() {
             // Uploads that were queued may never have run.
             regions.invalidate();
             ordered.shed(arena, usize::MAX, None);

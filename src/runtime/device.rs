@@ -18,7 +18,7 @@ use crate::heap::{OrderedHeap, PlainHeap};
 use crate::os;
 use crate::size::Bytes;
 use crate::sync::{Mutex, MutexGuard, RwLock};
-use crate::weights::{Regions, Scratch};
+use crate::weights::{Models, Regions, Scratch};
 
 /// What the driver's default pool would report for the stream-ordered memory that vramp serves in its place.
 #[derive(Default)]
@@ -26,6 +26,8 @@ pub(super) struct PoolFigures {
     pub used: usize,
     pub used_peak: usize,
     pub reserved_peak: usize,
+    /// The peak of `used` since a model last looked.
+    pub recent_peak: usize,
 }
 
 pub(super) struct State {
@@ -34,6 +36,7 @@ pub(super) struct State {
     pub ordered: OrderedHeap,
     pub graphs: Graphs,
     pub regions: Regions,
+    pub models: Models,
     pub scratch: FxHashMap<u64, Scratch>,
     pub allocations: Allocations,
     pub pool: PoolFigures,
@@ -98,6 +101,7 @@ impl Device {
             arena,
             graphs: Graphs::default(),
             regions: Regions::default(),
+ models: Models::default(),
             scratch: FxHashMap::default(),
             allocations: Allocations::new(),
             pool: PoolFigures::default(),

@@ -12,6 +12,7 @@ mod free;
 mod graphs;
 #[cfg(test)]
 mod interleavings;
+mod models;
 mod peers;
 mod pointers;
 mod program_pages;
@@ -22,6 +23,7 @@ mod scratch;
 pub mod settings;
 mod sharing;
 mod stats;
+mod streaming;
 mod streams;
 mod transfers;
 
@@ -31,6 +33,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use rustc_hash::FxHashMap;
 
 pub use graphs::GraphHandle;
+pub use models::ModelHandle;
 pub use pointers::{Pointer, PointerFacts, PointerKind};
 pub use regions::RegionHandle;
 pub use scratch::ScratchHandle;

@@ -31,7 +31,7 @@ pub enum PointerKind {
         buffer_id: usize,
         pool: Pool,
     },
-    /// A region or a scratch buffer, which is device memory whether or not it has a page now.
+    /// A region, a model or a scratch buffer, which is device memory whether or not it has a page now.
     Fixed {
         device: Ordinal,
     },
@@ -47,7 +47,8 @@ impl Runtime {
 impl Locked<'_> {
     fn facts(&mut self, address: usize) -> Option<PointerFacts> {
         let regions = self.regions.iter().map(|region| (region.base(), region.size()));
-        let mut fixed = regions.chain(self.scratch.values().map(|scratch| (scratch.base(), scratch.capacity())));
+        let models = self.models.iter().map(|model| (model.addresses().start, model.addresses().len()));
+        let mut fixed = regions.chain(models).chain(self.scratch.values().map(|scratch| (scratch.base(), scratch.capacity())));
         if let Some((base, size)) = fixed.find(|(base, size)| (*base..base + size).contains(&address)) {
             return Some(PointerFacts {
                 range: base..base + size,

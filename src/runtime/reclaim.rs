@@ -207,8 +207,8 @@ impl Locked<'_> {
             [first, last].map(|callbacks| Victims { reach, callbacks: self.allowed_callbacks(callbacks) });
         let takes_from_passes = required > 0 && !matches!(requester, Requester::Fault { .. });
 
-        let State { arena, plain, ordered, graphs, regions, .. } = &mut **self;
-        let weights = regions.evictable(last, required);
+        let State { arena, plain, ordered, graphs, regions, models, .. } = &mut **self;
+        let weights = regions.evictable(last, required) + models.evictable(required, None);
         if weights < required {
             let in_passes = if takes_from_passes { graphs.idle(true, asks) } else { 0 };
             if weights + plain.idle() + ordered.idle() + graphs.idle(false, asks) + in_passes < required {
@@ -222,6 +222,10 @@ impl Locked<'_> {
         }
         if freed == 0 {
             freed = self.evict(first, wanted)?;
+        }
+        if freed == 0 {
+            let State { arena, models, .. } = &mut **self;
+            freed = models.evict(arena, wanted, None);
         }
         if freed == 0 && takes_from_passes {
             let State { arena, graphs, .. } = &mut **self;

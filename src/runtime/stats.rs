@@ -9,7 +9,7 @@ use super::device::Locked;
 use crate::driver::Ordinal;
 use crate::error::{ErrorKind, Result};
 use crate::os;
-use crate::weights::{Region, Scratch};
+use crate::weights::{Model, Region, Scratch};
 
 /// Raised when a field changes its meaning or goes. New fields do not raise it.
 const STATS_FILE_VERSION: u32 = 1;
@@ -89,14 +89,14 @@ impl Locked<'_> {
             held_bytes: ledger.held(),
             heap_bytes: self.plain.reserved() + self.ordered.reserved(),
             graph_bytes: self.graphs.physical_bytes(),
-            weight_bytes: self.regions.iter().map(Region::resident_bytes).sum(),
+            weight_bytes: self.regions.iter().map(Region::resident_bytes).chain(self.models.iter().map(Model::held_bytes)).sum(),
             scratch_bytes: self.scratch.values().map(Scratch::backed).sum(),
             pooled_bytes: self.arena.pooled_bytes(),
             peak_held_bytes: ledger.peak(),
             idle_bytes: self.idle_bytes(),
             address_bytes: self.arena.reserved_addresses(),
             live_allocations: self.allocations.count(),
-            evicted_bytes: self.regions.evicted_bytes,
+            evicted_bytes: self.regions.evicted_bytes + self.models.evicted_bytes,
             maps: self.arena.counts.maps,
             unmaps: self.arena.counts.unmaps,
             retries: self.arena.counts.retries,

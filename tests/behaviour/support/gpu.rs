@@ -25,6 +25,11 @@ pub struct Block {
 }
 
 impl Block {
+    /// Memory that should hold `tag` in every word.
+    pub fn of(address: usize, size: usize, tag: u32) -> Self {
+        Self { address, size, tag }
+    }
+
     pub fn overlaps(&self, other: &Block) -> bool {
         self.address < other.address + other.size && other.address < self.address + self.size
     }

@@ -1,0 +1,191 @@
+"""Weights with sources, which vramp loads and streams by itself."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Iterable
+from ctypes import c_size_t, c_uint64, c_void_p
+from dataclasses import dataclass, field
+
+from . import _abi, _stats
+from ._arguments import Stream, byte_count, c_string, device_number, invalid, stream_handle
+from ._library import check, failure, library
+from ._resource import Resource
+from ._stats import Estimate, ModelStats
+from ._view import DeviceView, view_within
+
+
+@dataclass(frozen=True)
+class HostSource:
+    """Host memory that stays valid and unchanged for as long as it is a source. The model keeps `owner` alive."""
+
+    address: int
+    owner: object = field(default=None, repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class FileSource:
+    path: str | os.PathLike[str]
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One of a model's weights. Its address holds its bytes only while it is acquired."""
+
+    index: int
+    address: int
+    size: int
+    _model: Model = field(repr=False)
+
+    def view(self) -> DeviceView:
+        """The weight for an array library to wrap, which it can do at any time."""
+        return view_within(self._model, self.address, self.size, 0, None)
+
+
+class WeightGroup:
+    """Weights that are acquired together, in a form that is cheap to acquire again and again."""
+
+    __slots__ = ("_acquire", "_count", "_handle", "_indexes", "_model", "_release")
+
+    def __init__(self, model: Model, indexes: list[int]) -> None:
+        self._model, self._handle = model, model._handle
+        self._indexes, self._count = (c_size_t * len(indexes))(*indexes), len(indexes)
+        self._acquire, self._release = library().vramp_model_acquire, library().vramp_model_release
+
+    def acquire(self, stream: Stream) -> None:
+        if code := self._acquire(self._handle, self._indexes, self._count, stream_handle(stream)):
+            raise failure(code)
+
+    def release(self, stream: Stream) -> None:
+        if code := self._release(self._handle, self._indexes, self._count, stream_handle(stream)):
+            raise failure(code)
+
+
+@dataclass(frozen=True)
+class _Acquired:
+    group: WeightGroup
+    stream: int
+
+    def __enter__(self) -> None:
+        self.group.acquire(self.stream)
+
+    def __exit__(self, *exception: object) -> None:
+        self.group.release(self.stream)
+
+
+class Model(Resource):
+    """Read-only weights at fixed addresses. As many as fit stay resident, and the rest are streamed ahead of their use.
+
+    `capacity` is in bytes of addresses, which cost nothing. `budget` limits the device memory that the model plans
+    for, and `activation_bytes` of it are left free. Without them, it adapts to what the rest of the program takes.
+    """
+
+    def __init__(self, capacity: int, *, device: int = 0, budget: int | None = None, activation_bytes: int = 0) -> None:
+        options = _abi.ModelOptions(
+            ctypes.sizeof(_abi.ModelOptions), _budget(budget), byte_count(activation_bytes, "activation_bytes")
+        )
+        self._device, handle = device_number(device), c_void_p()
+        check(library().vramp_model_create(self._device, byte_count(capacity, "capacity"), options, handle))
+        owners: dict[int, object] = {}
+
+        # The sources must outlive the copies, so this holds them even when the model is collected.
+        def destroy(handle: c_void_p) -> int:
+            code: int = library().vramp_model_destroy(handle)
+            if not code:
+                owners.clear()
+            return code
+
+        super().__init__(handle, destroy)
+        self._owners = owners
+
+    @property
+    def device(self) -> int:
+        return self._device
+
+    def declare(self, size: int, source: HostSource | FileSource, *, offset: int | None = None) -> Weight:
+        """Adds a weight, at `offset` from the model's base if that is given. It loads nothing."""
+        size, index, address = byte_count(size, "size"), c_size_t(), c_uint64()
+        check(library().vramp_model_declare(self._handle, size, _describe(source), _offset(offset), index, address))
+        self._owners[index.value] = source
+        return Weight(index.value, address.value, size, self)
+
+    def redeclare(
+        self, weight: Weight, size: int, source: HostSource | FileSource, *, offset: int | None = None
+    ) -> Weight:
+        """Gives a weight other bytes or another size, after its last use. It moves only if it no longer fits."""
+        (index,), size, address = self._indexes([weight]), byte_count(size, "size"), c_uint64()
+        check(library().vramp_model_redeclare(self._handle, index, size, _describe(source), _offset(offset), address))
+        self._owners[index] = source
+        return Weight(index, address.value, size, self)
+
+    def set_order(self, steps: Iterable[Iterable[Weight]]) -> None:
+        """Declares the steps of a pass. With none, the order is learned from the acquires, which is the default."""
+        listed = [self._indexes(step) for step in steps]
+        indexes = [index for step in listed for index in step]
+        arrays = (c_size_t * len(indexes))(*indexes), (c_size_t * len(listed))(*map(len, listed))
+        check(library().vramp_model_set_order(self._handle, *arrays, len(listed)))
+
+    def set_budget(self, budget: int | None) -> None:
+        """Changes or removes the budget, and plans for it at once."""
+        check(library().vramp_model_set_budget(self._handle, _budget(budget)))
+
+    def estimate(
+        self, budget: int | None = None, *, compute_seconds: float = 0.0, link_bytes_per_second: float | None = None
+    ) -> Estimate:
+        """Whether it would fit and how fast it would run. `compute_seconds` is for a pass with all weights resident."""
+        inputs = _budget(budget), float(compute_seconds), float(link_bytes_per_second or 0)
+        estimate = library().vramp_model_estimate
+        return _stats.read(Estimate, lambda handle, out: estimate(handle, *inputs, out), self._handle)
+
+    def load(self, most_bytes: int | None = None) -> int:
+        """Loads the weights that will stay resident, or about `most_bytes` of them. Returns how many bytes are left."""
+        most, remaining = 2**64 - 1 if most_bytes is None else byte_count(most_bytes, "most_bytes"), c_size_t()
+        check(library().vramp_model_load(self._handle, most, remaining))
+        return remaining.value
+
+    def group(self, *weights: Weight) -> WeightGroup:
+        return WeightGroup(self, self._indexes(weights))
+
+    def acquire(self, weights: Iterable[Weight], stream: Stream) -> None:
+        """One step: the weights hold their bytes for the work queued on `stream` until they are released."""
+        self.group(*weights).acquire(stream)
+
+    def release(self, weights: Iterable[Weight], stream: Stream) -> None:
+        """Undoes one acquire of each weight. The work on them need only be queued, on `stream`."""
+        self.group(*weights).release(stream)
+
+    def acquired(self, weights: Iterable[Weight], stream: Stream) -> _Acquired:
+        """Acquires for the length of a `with` block."""
+        return _Acquired(self.group(*weights), stream_handle(stream))
+
+    def stats(self) -> ModelStats:
+        return _stats.read(ModelStats, library().vramp_model_stats, self._handle)
+
+    def _indexes(self, weights: Iterable[Weight]) -> list[int]:
+        listed = list(weights)
+        for weight in listed:
+            if not isinstance(weight, Weight) or weight._model is not self:
+                raise invalid(f"{weight!r} is not a weight of this model")
+        return [weight.index for weight in listed]
+
+
+def _budget(budget: int | None) -> int:
+    return 0 if budget is None else byte_count(budget, "budget")
+
+
+def _offset(offset: int | None) -> int:
+    return _abi.ANY_OFFSET if offset is None else byte_count(offset, "offset")
+
+
+def _describe(source: HostSource | FileSource) -> _abi.Source:
+    described = _abi.Source(ctypes.sizeof(_abi.Source))
+    if isinstance(source, HostSource):
+        described.host = byte_count(source.address, "address")
+    elif isinstance(source, FileSource):
+        described.path = c_string(os.fspath(source.path), "path")
+        described.file_offset = byte_count(source.offset, "offset")
+    else:
+        raise TypeError(f"a source must be a HostSource or a FileSource, not {source!r}")
+    return described

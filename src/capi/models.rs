@@ -1,0 +1,260 @@
+//! Models.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::path::Path;
+
+use super::convert::{
+    from_handle, list, optional_text, read_sized, required, stream as to_stream, to_handle, vramp_address_t,
+    vramp_stream_t, write_if_wanted, write_sized,
+};
+use super::errors::{guarded, vramp_error_t};
+use crate::driver::{HostBytes, Ordinal};
+use crate::error::{ErrorKind, Result};
+use crate::plan::Order;
+use crate::runtime::{ModelHandle, Runtime};
+use crate::transfer::Source;
+use crate::weights::{MOST_WEIGHTS, ModelOptions, ModelStats};
+
+/// Read-only weights with sources. vramp keeps resident as many as fit, and streams the rest ahead of their use.
+pub struct vramp_model_t;
+
+/// A weight's number. Each model counts from zero, in the order of declaration.
+pub type vramp_weight_t = usize;
+
+/// Leaves a weight's offset to vramp.
+pub const VRAMP_ANY_OFFSET: u64 = 0xFFFF_FFFF_FFFF_FFFF;
+
+/// The most weights, counting repeats, that an order can name.
+pub const VRAMP_MAX_ORDER: usize = 16777216;
+
+#[repr(C)]
+pub struct vramp_model_options_t {
+    /// Set this to the size of the struct.
+    pub struct_size: usize,
+    /// The most device memory that the model may plan for. Zero is whatever the cap and the headroom leave.
+    pub budget: usize,
+    /// The part of the budget to leave for activations. With zero, vramp sees what they take and adapts.
+    pub activation_bytes: usize,
+}
+
+/// Where a weight's bytes come from. Set either `host` or `path`.
+#[repr(C)]
+pub struct vramp_source_t {
+    /// Set this to the size of the struct.
+    pub struct_size: usize,
+    /// It must stay valid and unchanged until the weight is declared again or the model is destroyed.
+    pub host: *const c_void,
+    /// The file is opened at once, and stays open as long.
+    pub path: *const c_char,
+    pub file_offset: u64,
+}
+
+/// What a plan would do.
+#[repr(C)]
+pub struct vramp_estimate_t {
+    /// Set this to the size of the struct before the call.
+    pub struct_size: usize,
+    /// The smallest budget that would work at all.
+    pub least_budget: usize,
+    pub resident_bytes: usize,
+    pub ring_bytes: usize,
+    /// Copied in each pass. Zero means that the model fits.
+    pub streamed_bytes: usize,
+    /// Host memory that the sources occupy. Files take none.
+    pub host_bytes: usize,
+    /// File bytes that are read again in each pass, and so should fit in the page cache.
+    pub page_cache_bytes: usize,
+    /// One pass, once the resident weights are loaded.
+    pub pass_ns: u64,
+}
+
+fn handle(model: *mut vramp_model_t) -> ModelHandle {
+    ModelHandle(from_handle(model))
+}
+
+fn nonzero(bytes: usize) -> Option<usize> {
+    Some(bytes).filter(|bytes| *bytes > 0)
+}
+
+fn chosen(offset: u64) -> Option<usize> {
+    usize::try_from(offset).ok().filter(|_| offset != VRAMP_ANY_OFFSET)
+}
+
+unsafe fn open(runtime: &Runtime, source: *const vramp_source_t, size: usize) -> Result<Source> {
+    // SAFETY: the pointers are valid or null, zero is valid for every field, and the caller keeps the bytes valid.
+    unsafe {
+        let source = read_sized(source, "source")?;
+        match (source.host.is_null(), optional_text(source.path, "source->path")?) {
+            (false, None) if source.host.addr().checked_add(size).is_some() => {
+                Ok(runtime.transfers().memory(HostBytes::new(source.host.cast(), size)))
+            }
+            (true, Some(path)) => runtime.transfers().file(Path::new(path), source.file_offset, size),
+            _ => Err(ErrorKind::InvalidArgument.because("`source` must have either a range of host memory or a path")),
+        }
+    }
+}
+
+/// Reserves `capacity` bytes of addresses and no memory. `options` may be null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vramp_model_create(
+    device: c_int,
+    capacity: usize,
+    options: *const vramp_model_options_t,
+    model: *mut *mut vramp_model_t,
+) -> vramp_error_t {
+    guarded(|runtime| {
+        // SAFETY: the pointers are valid or null, and zero is valid for every field.
+        let (out, given) = unsafe { (required(model, "model")?, options.as_ref().map(|_| read_sized(options, "options")).transpose()?) };
+        let (budget, activation_bytes) = given.map_or((0, 0), |given| (given.budget, given.activation_bytes));
+        let options = ModelOptions { capacity, budget: nonzero(budget), activation_bytes };
+        out.write(to_handle(runtime.create_model(Ordinal(device), options)?.0));
+        Ok(())
+    })
+}
+
+/// Waits for the work that uses the model, then drops every weight, acquired or not, and lets go of the sources.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_model_destroy(model: *mut vramp_model_t) -> vramp_error_t {
+    guarded(|runtime| runtime.destroy_model(handle(model)))
+}
+
+/// Adds a weight at `offset` from the model's base, or at `VRAMP_ANY_OFFSET`, and loads nothing. Either output may be
+/// null. A model has 1,048,576 weights at most.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vramp_model_declare(
+    model: *mut vramp_model_t,
+    size: usize,
+    source: *const vramp_source_t,
+    offset: u64,
+    weight: *mut vramp_weight_t,
+    address: *mut vramp_address_t,
+) -> vramp_error_t {
+    // SAFETY: the pointers are valid or null.
+    guarded(|runtime| unsafe {
+        let (id, start) = runtime.declare_weight(handle(model), &open(runtime, source, size)?, chosen(offset))?;
+        write_if_wanted(weight, id);
+        write_if_wanted(address, start as u64);
+        Ok(())
+    })
+}
+
+/// Gives a weight that is not acquired another source or size, after waiting for its last use. With
+/// `VRAMP_ANY_OFFSET` it moves only if it no longer fits. No other weight moves. `address` may be null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vramp_model_redeclare(
+    model: *mut vramp_model_t,
+    weight: vramp_weight_t,
+    size: usize,
+    source: *const vramp_source_t,
+    offset: u64,
+    address: *mut vramp_address_t,
+) -> vramp_error_t {
+    // SAFETY: the pointers are valid or null.
+    guarded(|runtime| unsafe {
+        let start = runtime.redeclare_weight(handle(model), weight, &open(runtime, source, size)?, chosen(offset))?;
+        write_if_wanted(address, start as u64);
+        Ok(())
+    })
+}
+
+/// Declares the steps of a pass. `weights` lists them one after another, and `step_sizes` says how many weights each
+/// has; null means one each. With no steps, the order is learned from the acquires, which is the default.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vramp_model_set_order(
+    model: *mut vramp_model_t,
+    weights: *const vramp_weight_t,
+    step_sizes: *const usize,
+    step_count: usize,
+) -> vramp_error_t {
+    guarded(|runtime| {
+        // SAFETY: each pointer is null or to a list of the length given.
+        let sizes = (!step_sizes.is_null()).then(|| unsafe { list(step_sizes, step_count, VRAMP_MAX_ORDER, "step_sizes") }).transpose()?;
+        let count = sizes.map_or(step_count, |sizes| sizes.iter().fold(0, |sum, size| size.saturating_add(sum)));
+        // SAFETY: as above.
+        let (mut rest, mut order) = (unsafe { list(weights, count, VRAMP_MAX_ORDER, "weights") }?, Order::default());
+        for step in 0..step_count {
+            let ids = rest.split_off(..sizes.map_or(1, |sizes| sizes[step])).filter(|ids| !ids.is_empty());
+            order.push(ids.ok_or_else(|| ErrorKind::InvalidArgument.because(format!("step {step} has no weight")))?);
+        }
+        runtime.set_order(handle(model), order)
+    })
+}
+
+/// Changes the budget, and plans for it at once. Zero removes it. One that is too small is refused with
+/// `VRAMP_ERROR_OUT_OF_MEMORY`, and the message gives the smallest that would work.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_model_set_budget(model: *mut vramp_model_t, budget: usize) -> vramp_error_t {
+    guarded(|runtime| runtime.set_model_budget(handle(model), nonzero(budget)))
+}
+
+/// Says whether the model would fit and how fast it would run, and loads nothing. `compute_seconds` is for a pass with
+/// every weight resident. For each input, zero stands for what the model would get or has measured.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vramp_model_estimate(
+    model: *mut vramp_model_t,
+    budget: usize,
+    compute_seconds: f64,
+    link_bytes_per_second: f64,
+    estimate: *mut vramp_estimate_t,
+) -> vramp_error_t {
+    guarded(|runtime| {
+        let found = runtime.estimate(handle(model), nonzero(budget), compute_seconds, link_bytes_per_second)?;
+        let time = std::time::Duration::try_from_secs_f64(found.seconds).ok();
+        let converted = vramp_estimate_t {
+            struct_size: size_of::<vramp_estimate_t>(),
+            least_budget: found.least_budget,
+            resident_bytes: found.resident_bytes,
+            ring_bytes: found.ring_bytes,
+            streamed_bytes: found.streamed_bytes,
+            host_bytes: found.host_bytes,
+            page_cache_bytes: found.page_cache_bytes,
+            pass_ns: time.and_then(|time| time.as_nanos().try_into().ok()).unwrap_or(u64::MAX),
+        };
+        // SAFETY: the pointer is valid or null.
+        unsafe { write_sized(estimate, "estimate", &converted) }
+    })
+}
+
+/// Loads about `most_bytes` of the weights that will stay resident, taking memory from idle models, and waits for
+/// them. `remaining`, which may be null, receives how much is left. Without this call, the first pass loads them.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vramp_model_load(model: *mut vramp_model_t, most_bytes: usize, remaining: *mut usize) -> vramp_error_t {
+    // SAFETY: the pointer is valid or null.
+    guarded(|runtime| runtime.load_model(handle(model), most_bytes).map(|left| unsafe { write_if_wanted(remaining, left) }))
+}
+
+/// One step: the weights hold their bytes for the work queued on `stream` from now until they are released. Outside
+/// that, an address may show another weight. Acquires nest. During a capture it succeeds only for weights that are
+/// acquired already; keep those for as long as the CUDA graph lives.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vramp_model_acquire(
+    model: *mut vramp_model_t,
+    weights: *const vramp_weight_t,
+    count: usize,
+    stream: vramp_stream_t,
+) -> vramp_error_t {
+    guarded(|runtime| {
+        // SAFETY: the pointer is null or to a list of that length.
+        runtime.acquire(handle(model), unsafe { list(weights, count, MOST_WEIGHTS, "weights") }?, to_stream(stream))
+    })
+}
+
+/// Undoes one acquire of each weight. The work on them need only be queued, on `stream`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vramp_model_release(
+    model: *mut vramp_model_t,
+    weights: *const vramp_weight_t,
+    count: usize,
+    stream: vramp_stream_t,
+) -> vramp_error_t {
+    guarded(|runtime| {
+        // SAFETY: the pointer is null or to a list of that length.
+        runtime.release(handle(model), unsafe { list(weights, count, MOST_WEIGHTS, "weights") }?, to_stream(stream))
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vramp_model_stats(model: *mut vramp_model_t, stats: *mut ModelStats) -> vramp_error_t {
+    // SAFETY: the pointer is valid or null.
+    guarded(|runtime| unsafe { write_sized(stats, "stats", &runtime.model_stats(handle(model))?) })
+}

@@ -1,0 +1,124 @@
+//! Models, as a program sets them up.
+
+use super::Runtime;
+use super::device::{Locked, State};
+use super::reclaim::{Failure, Requester, in_callback};
+use super::regions::check_reservation;
+use crate::driver::Ordinal;
+use crate::error::{Error, ErrorKind, Result};
+use crate::plan::{Estimate, Order};
+use crate::size::Bytes;
+use crate::transfer::{Source, Transfers};
+use crate::weights::{Model, ModelOptions, ModelStats};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ModelHandle(pub u64);
+
+pub(super) fn not_a_model() -> Error {
+    ErrorKind::InvalidHandle.because("the handle is not a live model")
+}
+
+impl State {
+    pub fn model(&mut self, handle: ModelHandle) -> Result<&mut Model> {
+        self.models.get(handle.0).ok_or_else(not_a_model)
+    }
+}
+
+impl Runtime {
+    pub fn transfers(&self) -> &Transfers {
+        &self.transfers
+    }
+
+    /// Reserves addresses only.
+    pub fn create_model(&self, device: Ordinal, options: ModelOptions) -> Result<ModelHandle> {
+        check_reservation(options.capacity)?;
+        let device = self.device_numbered(device)?.require_mapping()?;
+        let mut state = device.lock();
+        let model = state.persist(Requester::Api, |state, _| Model::new(&mut state.arena, options));
+        let model = model.map_err(|failure| state.explain(failure, format_args!("reserve {} for a model", Bytes(options.capacity))))?;
+        let handle = self.new_handle(device);
+        state.models.insert(handle, model);
+        Ok(ModelHandle(handle))
+    }
+
+    /// Runs `call` as the model's only caller. The device is not locked yet.
+    pub(super) fn in_turn<T>(&self, handle: ModelHandle, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        if in_callback() {
+            return Err(ErrorKind::InCallback.because("a page-out callback may not use a model"));
+        }
+        let turn = self.device_of_handle(handle.0)?.lock().model(handle)?.turn.clone();
+        let _alone = turn.lock();
+        call()
+    }
+
+    pub(super) fn with_model<T>(&self, handle: ModelHandle, call: impl FnOnce(&mut Locked) -> Result<T>) -> Result<T> {
+        self.in_turn(handle, || call(&mut self.device_of_handle(handle.0)?.lock()))
+    }
+
+    /// Waits for the work that uses the model, so that its sources are free afterwards.
+    pub fn destroy_model(&self, handle: ModelHandle) -> Result<()> {
+        // The sources are dropped with no lock held, since unlocking their pages waits for the whole device.
+        let _sources = self.with_model(handle, |state| {
+            let model = state.models.remove(handle.0).ok_or_else(not_a_model)?;
+            let (work, sources) = model.destroy(self.driver, &mut state.arena);
+            let ended = state.wait(&work, false);
+            state.arena.release_pool();
+            if ended {
+                return Ok(sources);
+            }
+            std::mem::forget(sources);
+            Err(ErrorKind::Timeout.because("the model is gone, but its copies may still read their sources"))
+        })?;
+        Ok(())
+    }
+
+    /// Gives the weight's number and its address.
+    pub fn declare_weight(&self, handle: ModelHandle, source: &Source, offset: Option<usize>) -> Result<(usize, usize)> {
+        self.with_model(handle, |state| {
+            let model = state.model(handle)?;
+            model.declare(source, offset).map(|id| (id, model.address_of(id)))
+        })
+    }
+
+    /// Waits for the work on the weight, so that its old source is free afterwards. Gives its address.
+    pub fn redeclare_weight(&self, handle: ModelHandle, id: usize, source: &Source, offset: Option<usize>) -> Result<usize> {
+        let (address, _old_source) = self.with_model(handle, |state| {
+            let work = state.model(handle)?.work_on(id)?;
+            if !state.wait(&work, false) {
+                return Err(state.explain(Failure::Busy, format_args!("declare weight {id} again")));
+            }
+            let model = state.model(handle)?;
+            model.redeclare(id, source, offset).map(|old| (model.address_of(id), old))
+        })?;
+        Ok(address)
+    }
+
+    pub fn set_order(&self, handle: ModelHandle, order: Order) -> Result<()> {
+        self.with_model(handle, |state| state.model(handle)?.set_order(order))
+    }
+
+    /// Memory above a lower budget goes as soon as its work has ended.
+    pub fn set_model_budget(&self, handle: ModelHandle, budget: Option<usize>) -> Result<()> {
+        self.with_model(handle, |state| {
+            state.model(handle)?.set_limit(budget)?;
+            state.review(handle, false)?;
+            state.return_finished_memory();
+            Ok(())
+        })
+    }
+
+    /// Loads nothing. `None` and zeros stand for what the model would get, and what it has measured.
+    pub fn estimate(&self, handle: ModelHandle, budget: Option<usize>, compute_seconds: f64, link: f64) -> Result<Estimate> {
+        if ![compute_seconds, link].iter().all(|figure| figure.is_finite() && *figure >= 0.0) {
+            return Err(ErrorKind::InvalidArgument.because("a time or a speed must be finite and not negative"));
+        }
+        self.with_model(handle, |state| {
+            let supply = state.supply(handle)?;
+            state.model(handle)?.estimate(budget, supply, compute_seconds, link)
+        })
+    }
+
+    pub fn model_stats(&self, handle: ModelHandle) -> Result<ModelStats> {
+        self.device_of_handle(handle.0)?.lock().model(handle).map(Model::stats)
+    }
+}

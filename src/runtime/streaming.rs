@@ -1,0 +1,207 @@
+//! Acquiring and releasing a model's weights, and the copies that run ahead of them.
+
+use super::Runtime;
+use super::device::{Locked, State};
+use super::models::{ModelHandle, not_a_model};
+use super::reclaim::{Failure, Requester};
+use super::streams::OnStream;
+use crate::arena::Marks;
+use crate::driver::{CaptureStatus, Context, Stream};
+use crate::error::{ErrorKind, Result};
+use crate::size::MIB;
+use crate::weights::{Piece, Supply, Urgency};
+
+/// One call prefetches no more, so that the first kernels are not kept waiting for the whole resident set.
+const MOST_PREFETCH_PER_CALL: usize = 256 * MIB;
+/// A bulk load maps this much, and copies it while it maps the next.
+const BULK_BATCH: usize = 64 * MIB;
+
+impl Runtime {
+    fn on_stream<T>(&self, handle: ModelHandle, ids: &[usize], stream: Stream, call: impl FnOnce(OnStream) -> Result<T>) -> Result<T> {
+        self.in_turn(handle, || {
+            let mut on = self.enter(stream).map_or_else(|| self.key_of(stream).and(Err(not_a_model())), Ok)?;
+            if on.state.device.index != self.device_of_handle(handle.0)?.index {
+                return Err(ErrorKind::InvalidArgument.because("the stream is not on the model's device"));
+            }
+            on.state.model(handle)?.check(ids)?;
+            call(on)
+        })
+    }
+
+    /// Makes the weights hold their bytes for the work that `stream` gets from now until they are released.
+    pub fn acquire(&self, handle: ModelHandle, ids: &[usize], stream: Stream) -> Result<()> {
+        let stream = stream.or(Stream::LEGACY);
+        self.on_stream(handle, ids, stream, |OnStream { mut state, lane }| {
+            if ids.is_empty() {
+                return Ok(());
+            }
+            let is_captured = state.arena.timeline.capture_status(stream) != CaptureStatus::None;
+            let context = state.arena.timeline.key(lane.queue).context;
+            state.keeping_queue(Some(lane.queue), |state| {
+                let stale = if is_captured { state.step_in_capture(handle, ids) } else { state.step(handle, ids) }?;
+                state.model(handle)?.hold(ids);
+                let ready = self.load(state, handle, &stale, Some(Urgency::Demand), context).and_then(|_| {
+                    let State { arena, models, .. } = &mut **state;
+                    let model = models.get(handle.0).ok_or_else(not_a_model)?;
+                    let copy = model.pending_copy(arena, ids);
+                    let unordered: Marks = copy.filter(|copy| is_captured || !model.follow(arena, stream, lane.queue, *copy)).into_iter().collect();
+                    state.wait_or_explain(&unordered)
+                });
+                match ready {
+                    Ok(()) if !is_captured => self.prefetch(state, handle, context),
+                    Ok(()) => Ok(()),
+                    Err(error) => state.model(handle)?.let_go(ids).and(Err(error)),
+                }
+            })
+        })
+    }
+
+    /// The work on the weights need only be queued, on `stream`.
+    pub fn release(&self, handle: ModelHandle, ids: &[usize], stream: Stream) -> Result<()> {
+        let stream = stream.or(Stream::LEGACY);
+        self.on_stream(handle, ids, stream, |OnStream { mut state, lane }| {
+            let State { arena, models, .. } = &mut *state;
+            let (model, is_short) = (models.get(handle.0).ok_or_else(not_a_model)?, arena.is_short());
+            model.let_go(ids)?;
+            // A launch of the captured graph is covered by the release of the hold from before the capture.
+            if arena.timeline.capture_status(stream) != CaptureStatus::None {
+                return Ok(());
+            }
+            let mark = arena.timeline.mark(lane.queue, is_short || model.has_ring());
+            model.note_use(ids, mark);
+            let context = arena.timeline.key(lane.queue).context;
+            self.prefetch(&mut state, handle, context)
+        })
+    }
+
+    /// Loads about `most` bytes of the resident set, waits for them, and says how many are left.
+    pub fn load_model(&self, handle: ModelHandle, most: usize) -> Result<usize> {
+        self.with_model(handle, |state| {
+            state.review(handle, true)?;
+            let context = state.arena.any_context().ok_or_else(|| ErrorKind::NoContext.because("the device has no CUDA context"))?;
+            let (model, mut batches, mut chosen) = (state.model(handle)?, Vec::<Vec<usize>>::new(), 0);
+            for (id, bytes) in model.unloaded() {
+                if chosen >= most {
+                    break;
+                }
+                batches.resize_with(chosen / BULK_BATCH + 1, Vec::new);
+                batches[chosen / BULK_BATCH].push(id);
+                chosen += bytes;
+            }
+            let ids = batches.concat();
+            let sources: Vec<_> = ids.iter().map(|id| model.source_of(*id)).collect();
+            state.unlocked(|| self.transfers.prepare(context, &sources));
+            batches.iter().try_for_each(|batch| self.load(state, handle, batch, None, context).map(drop))?;
+            let State { arena, models, .. } = &mut **state;
+            let copy = models.get(handle.0).and_then(|model| model.pending_copy(arena, &ids));
+            state.wait_or_explain(&copy.into_iter().collect())?;
+            Ok(state.model(handle)?.unloaded().map(|(_, bytes)| bytes).sum())
+        })
+    }
+
+    fn prefetch(&self, state: &mut Locked, handle: ModelHandle, context: Context) -> Result<()> {
+        let mut copied = 0;
+        while copied < MOST_PREFETCH_PER_CALL && let Some(ids) = state.model(handle)?.next_prefetch() {
+            // A failure belongs to the acquire that needs the weight, which will meet it again.
+            copied += self.load(state, handle, &ids, Some(Urgency::Prefetch), context).unwrap_or(MOST_PREFETCH_PER_CALL);
+        }
+        Ok(())
+    }
+
+    /// Queues the copies for stale weights, or with no urgency for their resident pages alone. Says how many bytes.
+    fn load(&self, state: &mut Locked, handle: ModelHandle, ids: &[usize], urgency: Option<Urgency>, context: Context) -> Result<usize> {
+        if ids.is_empty() {
+            return Ok(0);
+        }
+        // The hold keeps their pages in place while the lock is let go.
+        state.model(handle)?.hold(ids);
+        let copied = state.prepare(handle, ids, urgency, context).and_then(|ids| {
+            let with_streamed = urgency.is_some();
+            let Some(load) = state.model(handle)?.begin_load(ids, with_streamed) else {
+                return Err(ErrorKind::NoContext.because("the model's context was destroyed meanwhile"));
+            };
+            let (context, stream) = (load.key.context, load.key.stream);
+            let upload = |piece: &Piece| self.transfers.upload(context, stream, piece.address, &piece.source, piece.streamed);
+            let queued = state.unlocked(|| load.pieces.iter().try_for_each(upload));
+            let State { arena, models, .. } = &mut **state;
+            models.get(handle.0).ok_or_else(not_a_model)?.end_load(arena, ids, &load, with_streamed, queued.is_ok());
+            queued.map(|()| load.pieces.iter().map(|piece| piece.source.len()).sum())
+        });
+        state.model(handle)?.let_go(ids).and(copied)
+    }
+}
+
+impl Locked<'_> {
+    /// Gives the weights that must be loaded now.
+    fn step(&mut self, handle: ModelHandle, ids: &[usize]) -> Result<Vec<usize>> {
+        let after_another = self.models.note_running(handle.0);
+        if self.model(handle)?.note_step(ids, after_another) {
+            self.review(handle, false)?;
+        }
+        Ok(self.model(handle)?.advance(ids))
+    }
+
+    fn step_in_capture(&mut self, handle: ModelHandle, ids: &[usize]) -> Result<Vec<usize>> {
+        let advice = "a CUDA graph cannot stream weights: acquire them before the capture, and hold them while it lives";
+        self.model(handle)?.are_held(ids).then(Vec::new).ok_or_else(|| ErrorKind::Unsupported.because(advice))
+    }
+
+    fn wait_or_explain(&mut self, marks: &Marks) -> Result<()> {
+        if marks.is_empty() || self.wait(marks, false) { Ok(()) } else { Err(self.explain(Failure::Busy, "load a weight")) }
+    }
+
+    /// Gets memory and the link ready for held weights, and gives those that got it: for a prefetch, perhaps not all.
+    fn prepare<'a>(&mut self, handle: ModelHandle, ids: &'a [usize], urgency: Option<Urgency>, context: Context) -> Result<&'a [usize]> {
+        let mut ready = 0;
+        // The model's turn is a lock too, so only the callbacks that may run in a hook are allowed.
+        self.persist(Requester::Hook { queue: None, graph: None }, |State { arena, models, .. }, claim| {
+            while let Some((model, id)) = models.get(handle.0).zip(ids.get(ready))
+                && model.prepare(arena, *id, urgency, claim)?
+            {
+                ready += 1;
+            }
+            Ok(())
+        })
+        .map_err(|failure| self.explain(failure, format_args!("make room for weight {}", ids[ready])))?;
+        loop {
+            let (driver, State { arena, models, .. }) = (self.device.driver, &mut **self);
+            let model = models.get(handle.0).ok_or_else(not_a_model)?;
+            model.open_link(driver, arena, context)?;
+            let hazards = model.clear_hazards(arena, &ids[..ready]);
+            if hazards.is_empty() {
+                return Ok(&ids[..ready]);
+            }
+            self.wait_or_explain(&hazards)?;
+        }
+    }
+
+    pub fn supply(&mut self, handle: ModelHandle) -> Result<Supply> {
+        let State { arena, models, plain, ordered, pool, .. } = &mut **self;
+        let model = models.get(handle.0).ok_or_else(not_a_model)?;
+        let for_activations = model.heap_need(std::mem::replace(&mut pool.recent_peak, pool.used)).saturating_sub(pool.used);
+        // The plan sets this aside itself.
+        let activations = model.activation_bytes().min(plain.reserved() + ordered.reserved());
+        Ok(Supply {
+            plain: (model.held_bytes() + arena.pooled_bytes() + activations).saturating_add_signed(arena.room().soft),
+            idle: (plain.idle() + ordered.idle()).saturating_sub(for_activations),
+            rivals: models.evictable(usize::MAX, Some(handle.0)),
+        })
+    }
+
+    /// Lets the model plan again if it should, and takes for it the memory that the plan counts on.
+    pub fn review(&mut self, handle: ModelHandle, greedy: bool) -> Result<()> {
+        let supply = self.supply(handle)?;
+        let State { arena, models, plain, ordered, .. } = &mut **self;
+        let lacking = models.get(handle.0).ok_or_else(not_a_model)?.review(arena, supply, greedy)?;
+        if lacking > 0 {
+            let from_heaps = lacking.min(supply.idle);
+            let mut taken = plain.shed(arena, from_heaps);
+            taken += ordered.shed(arena, from_heaps.saturating_sub(taken), None);
+            models.evict(arena, lacking.saturating_sub(taken), Some(handle.0));
+        }
+        if arena.has_pooled_pages() {
+            arena.release_pool();
+        }
+        Ok(())
+    }
+}

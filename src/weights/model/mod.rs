@@ -1,0 +1,392 @@
+//! Models: weights with sources, which vramp loads itself and streams through a ring when they do not all fit.
+
+mod budget;
+mod catalog;
+mod meter;
+mod paging;
+mod planning;
+mod schedule;
+
+use std::sync::Arc;
+
+pub use budget::Supply;
+pub use catalog::MOST_WEIGHTS;
+pub use paging::Urgency;
+
+use crate::arena::{Arena, Claim, Mark, Marks, Need, QueueId, StreamKey};
+use crate::driver::{Context, Driver, DriverResult, Event, Stream};
+use crate::error::{ErrorKind, Result};
+use crate::plan::Order;
+use crate::sync::Mutex;
+use crate::transfer::Source;
+use budget::Budget;
+use catalog::{Catalog, Stale};
+use meter::{Meter, Readings};
+use paging::Paging;
+use planning::Planning;
+use schedule::Schedule;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ModelOptions {
+    pub capacity: usize,
+    pub budget: Option<usize>,
+    pub activation_bytes: usize,
+}
+
+/// A model's figures since it was made.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ModelStats {
+    /// Set this to the size of the struct before the call.
+    pub struct_size: usize,
+    /// The device address of offset zero. It never changes.
+    pub base: usize,
+    pub weights: usize,
+    pub weight_bytes: usize,
+    /// The memory that the present plan was made for. Zero before the first.
+    pub budget: usize,
+    pub resident_bytes: usize,
+    pub ring_bytes: usize,
+    /// What the present plan copies in each pass. Zero when everything fits.
+    pub planned_stream_bytes: usize,
+    pub acquires: u64,
+    /// Acquires that found a weight not prefetched.
+    pub demand_loads: u64,
+    /// Plans computed. One that was found in the cache does not count.
+    pub plans: u64,
+    /// Pages that had to leave their planned slot, or had none.
+    pub remaps: u64,
+    /// Memory that was taken for other allocations.
+    pub evicted_bytes: usize,
+    /// Everything copied to the device, resident weights included.
+    pub streamed_bytes: usize,
+    /// How long those copies took, as far as they have finished.
+    pub link_busy_ns: u64,
+    /// How long the acquiring streams stood waiting for them.
+    pub compute_wait_ns: u64,
+}
+
+/// The stream on which a model's copies run, in order.
+struct Link {
+    key: StreamKey,
+    queue: QueueId,
+    meter: Meter,
+}
+
+/// One copy.
+pub struct Piece {
+    pub address: usize,
+    pub source: Source,
+    pub streamed: bool,
+}
+
+/// The copies for some weights. Hand it back to `Model::end_load`.
+pub struct Load {
+    pub key: StreamKey,
+    pub pieces: Vec<Piece>,
+    start: Option<Event>,
+}
+
+pub struct Model {
+    /// Held for the length of each call on the model, since a copy lets the device's lock go.
+    pub turn: Arc<Mutex<()>>,
+    catalog: Catalog,
+    paging: Paging,
+    schedule: Schedule,
+    budget: Budget,
+    planning: Planning,
+    link: Option<Link>,
+    /// The latest copy that a queue was made to follow, with the timeline's count of closings at that time.
+    followed: Option<(QueueId, u64, Mark)>,
+    holds: usize,
+    counters: ModelStats,
+    readings: Readings,
+}
+
+impl Model {
+    pub fn new(arena: &mut Arena, options: ModelOptions) -> Result<Self, Need> {
+        let (page_size, span) = (arena.small_page(), options.capacity.next_multiple_of(arena.small_page()));
+        let mut budget = Budget::default();
+        (budget.limit, budget.activation_bytes) = (options.budget, options.activation_bytes);
+        Ok(Self {
+            turn: Arc::default(),
+            catalog: Catalog::new(options.capacity, page_size),
+            paging: Paging::new(arena.take_addresses(span, span)?, page_size),
+            schedule: Schedule::new(),
+            budget,
+            planning: Planning::default(),
+            link: None,
+            followed: None,
+            holds: 0,
+            counters: ModelStats::default(),
+            readings: Readings::default(),
+        })
+    }
+
+    pub fn addresses(&self) -> std::ops::Range<usize> {
+        self.paging.addresses.clone()
+    }
+
+    pub fn held_bytes(&self) -> usize {
+        self.paging.resident_bytes() + self.paging.ring_bytes()
+    }
+
+    pub fn check(&self, ids: &[usize]) -> Result<()> {
+        self.catalog.check(ids)
+    }
+
+    pub fn address_of(&self, id: usize) -> usize {
+        self.paging.addresses.start + self.catalog.weights[id].offset
+    }
+
+    pub fn declare(&mut self, source: &Source, offset: Option<usize>) -> Result<usize> {
+        self.catalog.add(source, offset).inspect(|_| self.planning.weights_changed())
+    }
+
+    /// The work that must end before a weight can be declared again.
+    pub fn work_on(&self, id: usize) -> Result<Marks> {
+        self.check(&[id])?;
+        let weight = Some(&self.catalog.weights[id]).filter(|weight| weight.holds == 0);
+        let held = || ErrorKind::InvalidArgument.because(format!("weight {id} is acquired; release it first"));
+        weight.map(|weight| weight.work().collect()).ok_or_else(held)
+    }
+
+    /// Returns the old source.
+    pub fn redeclare(&mut self, id: usize, source: &Source, offset: Option<usize>) -> Result<Source> {
+        let pages = self.catalog.pages_of(id);
+        let old = self.catalog.replace(id, source, offset)?;
+        self.schedule.restart();
+        if self.catalog.pages_of(id) != pages {
+            self.planning.weights_changed();
+        }
+        Ok(old)
+    }
+
+    pub fn set_order(&mut self, order: Order) -> Result<()> {
+        order.steps().try_for_each(|step| self.check(step))?;
+        self.schedule.declare(order);
+        self.planning.order_changed();
+        Ok(())
+    }
+
+    pub fn are_held(&self, ids: &[usize]) -> bool {
+        ids.iter().all(|id| self.catalog.weights[*id].holds > 0)
+    }
+
+    pub fn hold(&mut self, ids: &[usize]) {
+        self.holds += ids.len();
+        ids.iter().for_each(|id| self.catalog.weights[*id].holds += 1);
+    }
+
+    /// Drops one hold on each weight, or on none if any has too few.
+    pub fn let_go(&mut self, ids: &[usize]) -> Result<()> {
+        for (done, &id) in ids.iter().enumerate() {
+            let Some(holds) = self.catalog.weights[id].holds.checked_sub(1) else {
+                self.hold(&ids[..done]);
+                return Err(ErrorKind::NotPinned.because(format!("weight {id} is not acquired")));
+            };
+            (self.catalog.weights[id].holds, self.holds) = (holds, self.holds - 1);
+        }
+        Ok(())
+    }
+
+    pub fn note_use(&mut self, ids: &[usize], mark: Mark) {
+        ids.iter().for_each(|id| self.catalog.weights[*id].last_use.add(mark));
+    }
+
+    pub fn has_ring(&self) -> bool {
+        self.paging.ring_bytes() > 0
+    }
+
+    pub fn stale_among(&self, ids: impl Iterator<Item = usize>) -> Vec<usize> {
+        let mut seen = rustc_hash::FxHashSet::default();
+        ids.filter(|id| self.catalog.weights[*id].stale != Stale::None && seen.insert(*id)).collect()
+    }
+
+    /// Moves on in the order, and gives the weights that no prefetch has loaded.
+    pub fn advance(&mut self, ids: &[usize]) -> Vec<usize> {
+        ids.iter().take(1).for_each(|first| self.schedule.advance(*first));
+        let stale = self.stale_among(ids.iter().copied());
+        self.counters.acquires += 1;
+        self.counters.demand_loads += u64::from(!stale.is_empty());
+        stale
+    }
+
+    /// Claims the next segment if all its slots are open, and gives the weights to load for it.
+    pub fn next_prefetch(&mut self) -> Option<Vec<usize>> {
+        self.planning.plan.as_ref()?;
+        let (segment, turn) = (self.schedule.next_segment()?, self.schedule.turn());
+        if !self.schedule.dues(segment.clone()).all(|(id, _)| self.paging.can_prefetch(&self.catalog, id, turn)) {
+            return None;
+        }
+        self.schedule.dues(segment.clone()).for_each(|(id, due)| self.catalog.weights[id].due = due);
+        let stale = self.stale_among(self.schedule.dues(segment.clone()).map(|(id, _)| id));
+        self.schedule.pass_segment(segment);
+        Some(stale)
+    }
+
+    /// The weights whose resident pages are still to be loaded, each with the bytes concerned.
+    pub fn unloaded(&self) -> impl Iterator<Item = (usize, usize)> + '_ {
+        let stale = self.catalog.weights.iter().enumerate().filter(|(_, weight)| weight.stale == Stale::All);
+        let resident = |(id, weight): (usize, &catalog::Weight)| {
+            let pages = self.catalog.pages_of(id).filter(|page| self.paging.is_wanted_resident(*page)).count();
+            (id, weight.source.len().min(pages * self.catalog.page_size))
+        };
+        stale.map(resident).filter(|(_, bytes)| *bytes > 0)
+    }
+
+    pub fn source_of(&self, id: usize) -> Source {
+        self.catalog.weights[id].source.clone()
+    }
+
+    /// Puts memory under a held weight, or with no urgency only under its resident pages. A prefetch can be told no.
+    pub fn prepare(&mut self, arena: &mut Arena, id: usize, urgency: Option<Urgency>, claim: Claim) -> Result<bool, Need> {
+        let Self { paging, catalog, schedule, .. } = self;
+        match urgency {
+            Some(urgency) => paging.prepare(arena, catalog, id, urgency, schedule.turn(), claim),
+            None => paging.back(arena, catalog, catalog.pages_of(id), claim).map(|()| true),
+        }
+    }
+
+    pub fn open_link(&mut self, driver: &'static Driver, arena: &mut Arena, context: Context) -> DriverResult {
+        if self.link.is_none() {
+            let key = StreamKey::new(context, driver.within(context, || driver.create_own_stream())?);
+            self.link = Some(Link { key, queue: arena.timeline.queue(key), meter: Meter::new(driver, context) });
+        }
+        Ok(())
+    }
+
+    /// Orders the link behind the work on the memory that these weights are about to take. The host must wait for
+    /// the marks that are returned, and then ask again.
+    pub fn clear_hazards(&mut self, arena: &mut Arena, ids: &[usize]) -> Marks {
+        let Some(Link { key, queue, .. }) = self.link else { return Marks::default() };
+        ids.iter().for_each(|id| self.paging.hazards.merge(&self.catalog.weights[*id].last_use));
+        let left = self.paging.hazards.iter().filter(|mark| mark.queue != queue && !arena.timeline.make_wait(key.stream, *mark));
+        self.paging.hazards = left.collect();
+        self.paging.hazards.clone()
+    }
+
+    /// The weights must be prepared, and the link open.
+    pub fn begin_load(&mut self, ids: &[usize], with_streamed: bool) -> Option<Load> {
+        let (mut pieces, page_size) = (Vec::<Piece>::new(), self.catalog.page_size);
+        for &id in ids {
+            let (weight, pages) = (&self.catalog.weights[id], self.catalog.pages_of(id));
+            let mut first = pages.start;
+            while first < pages.end {
+                let streamed = !self.paging.is_resident(first);
+                let end = (first..pages.end).find(|page| self.paging.is_resident(*page) == streamed).unwrap_or(pages.end);
+                let bytes = weight.offset.max(first * page_size)..weight.range().end.min(end * page_size);
+                first = end;
+                if (streamed && !with_streamed) || (!streamed && weight.stale != Stale::All) {
+                    continue;
+                }
+                let address = self.paging.addresses.start + bytes.start;
+                let source = weight.source.slice(bytes.start - weight.offset..bytes.end - weight.offset);
+                let adjacent = pieces.last_mut().filter(|last| (last.address + last.source.len(), last.streamed) == (address, streamed));
+                match adjacent.and_then(|last| Some((last.source.join(&source)?, last))) {
+                    Some((joined, last)) => last.source = joined,
+                    None => pieces.push(Piece { address, source, streamed }),
+                }
+            }
+        }
+        let Link { key, meter, .. } = self.link.as_mut()?;
+        Some(Load { key: *key, pieces, start: meter.stamp(key.stream) })
+    }
+
+    /// `queued` says whether every copy was. If not, the weights stay stale.
+    pub fn end_load(&mut self, arena: &mut Arena, ids: &[usize], load: &Load, with_streamed: bool, queued: bool) {
+        let Some(Link { key, queue, meter }) = self.link.as_mut().filter(|link| link.key == load.key) else { return };
+        let bytes = if queued { load.pieces.iter().map(|piece| piece.source.len()).sum() } else { 0 };
+        meter.note_copy(load.start, key.stream, bytes);
+        self.counters.streamed_bytes += bytes;
+        let mark = arena.timeline.mark(*queue, true);
+        for &id in ids {
+            let is_whole = with_streamed || self.catalog.pages_of(id).all(|page| self.paging.is_resident(page));
+            let weight = &mut self.catalog.weights[id];
+            weight.loaded = Some(mark);
+            if queued {
+                weight.stale = if is_whole { Stale::None } else { Stale::Streamed };
+            }
+        }
+    }
+
+    /// The latest copy into any of the weights, unless it is known to be done.
+    pub fn pending_copy(&self, arena: &Arena, ids: &[usize]) -> Option<Mark> {
+        let copies = ids.iter().filter_map(|id| self.catalog.weights[*id].loaded);
+        copies.filter(|mark| !arena.timeline.is_done(*mark)).max_by_key(|mark| mark.epoch)
+    }
+
+    /// Makes a stream wait for a copy. If that cannot be done, the host must wait instead.
+    pub fn follow(&mut self, arena: &mut Arena, stream: Stream, queue: QueueId, copy: Mark) -> bool {
+        let closings = arena.timeline.closings();
+        if self.followed.is_some_and(|(follower, then, mark)| (follower, then) == (queue, closings) && mark.epoch >= copy.epoch) {
+            return true;
+        }
+        let Some(Link { meter, .. }) = &mut self.link else { return false };
+        let start = meter.stamp(stream);
+        let ordered = arena.timeline.make_wait(stream, copy);
+        meter.note_wait(start, stream, self.schedule.position());
+        self.followed = ordered.then_some((queue, closings, copy));
+        ordered
+    }
+
+    /// What `evict` could take, counted no further than `bytes`.
+    pub fn evictable(&self, bytes: usize) -> usize {
+        self.paging.evictable_extents(&self.catalog, bytes) + if self.holds == 0 { self.paging.ring_bytes() } else { 0 }
+    }
+
+    /// Moves at least `bytes` to the arena's pool if it can, and says how many it moved. The ring goes only on request.
+    pub fn evict(&mut self, arena: &mut Arena, bytes: usize, ring_too: bool) -> usize {
+        let mut evicted = self.paging.evict_extents(arena, &mut self.catalog, bytes);
+        if ring_too && evicted < bytes && self.holds == 0 {
+            evicted += self.paging.evict_ring(arena, &mut self.catalog);
+        }
+        self.counters.evicted_bytes += evicted;
+        evicted
+    }
+
+    /// The link died with its context, and its queued copies may never have run.
+    pub fn forget_context(&mut self, context: Context) {
+        if self.link.take_if(|link| link.key.context == context).is_some() {
+            self.catalog.weights.iter_mut().for_each(|weight| (weight.stale, weight.loaded) = (Stale::All, None));
+            self.schedule.restart();
+        }
+    }
+
+    pub fn stats(&mut self) -> ModelStats {
+        self.read_meter();
+        let nanoseconds = |time: std::time::Duration| time.as_nanos().try_into().unwrap_or(u64::MAX);
+        ModelStats {
+            struct_size: size_of::<ModelStats>(),
+            base: self.paging.addresses.start,
+            weights: self.catalog.weights.len(),
+            weight_bytes: self.catalog.bytes,
+            budget: self.budget.planned,
+            resident_bytes: self.paging.resident_bytes(),
+            ring_bytes: self.paging.ring_bytes(),
+            planned_stream_bytes: self.planning.streamed_bytes(),
+            plans: self.planning.plans_made(),
+            remaps: self.paging.remaps,
+            link_busy_ns: nanoseconds(self.readings.link_busy),
+            compute_wait_ns: nanoseconds(self.readings.compute_wait),
+            ..self.counters
+        }
+    }
+
+    /// Drops everything, held or not. Returns the work that must end before the memory is free and the sources unused.
+    pub fn destroy(mut self, driver: &Driver, arena: &mut Arena) -> (Marks, Vec<Source>) {
+        // Nobody has said which streams use the held weights.
+        let mut work = if self.holds == 0 { Marks::default() } else { arena.mark_device() };
+        work.merge(&self.catalog.weights.iter().flat_map(catalog::Weight::work).collect());
+        self.catalog.weights.iter_mut().for_each(|weight| (weight.holds, weight.last_use) = (0, work.clone()));
+        self.holds = 0;
+        self.evict(arena, usize::MAX, true);
+        arena.put_addresses(self.paging.addresses);
+        if let Some(Link { key, meter, .. }) = self.link {
+            meter.destroy();
+            arena.timeline.close(key.stream);
+            let _ = driver.destroy_own_stream(key.stream);
+        }
+        (work, self.catalog.weights.into_iter().map(|weight| weight.source).collect())
+    }
+}

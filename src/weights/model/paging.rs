@@ -1,0 +1,263 @@
+//! What lies under each of a model's pages: memory of its own, or a slot of the ring that several pages share.
+//!
+//! A plan says what is wanted, and pages are mapped as their weights are loaded. Each slot knows whose bytes it has, so
+//! a poor plan, or one that memory has overtaken, costs time but never bytes.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use super::catalog::{Catalog, Stale};
+use crate::arena::{Arena, Claim, Marks, Need, PageId, Usage};
+use crate::plan::{Placement, Plan};
+
+/// One physical page under several of the model's, since a mapping costs the same at any size.
+struct Extent {
+    length: usize,
+    page: PageId,
+}
+
+struct Slot {
+    page: PageId,
+    /// The model's page whose bytes it has.
+    owner: Option<usize>,
+    aliases: usize,
+}
+
+/// Why a weight is being loaded.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Urgency {
+    /// It may take no slot from a weight that is still due.
+    Prefetch,
+    Demand,
+}
+
+pub struct Paging {
+    pub addresses: Range<usize>,
+    page_size: usize,
+    /// By page. `Unused` has no mapping.
+    actual: Vec<Placement>,
+    /// By page. `Unused` takes whatever slot is free, should it be needed.
+    wanted: Vec<Placement>,
+    extents: BTreeMap<usize, Extent>,
+    resident_pages: usize,
+    slots: Vec<Slot>,
+    wanted_slots: usize,
+    rover: usize,
+    /// The work on slots that have changed hands, which the next copy must follow.
+    pub hazards: Marks,
+    /// Memory that the plan counted on was taken, or was not there.
+    pub squeezed: bool,
+    pub remaps: u64,
+}
+
+impl Paging {
+    pub fn new(addresses: Range<usize>, page_size: usize) -> Self {
+        let (actual, wanted, extents, slots, hazards) = Default::default();
+        Self { addresses, page_size, actual, wanted, extents, resident_pages: 0, slots, wanted_slots: 0, rover: 0, hazards, squeezed: false, remaps: 0 }
+    }
+
+    pub fn resident_bytes(&self) -> usize {
+        self.resident_pages * self.page_size
+    }
+
+    pub fn ring_bytes(&self) -> usize {
+        self.slots.len() * self.page_size
+    }
+
+    pub fn is_resident(&self, page: usize) -> bool {
+        self.actual.get(page) == Some(&Placement::Resident)
+    }
+
+    pub fn is_wanted_resident(&self, page: usize) -> bool {
+        self.wanted.get(page) == Some(&Placement::Resident)
+    }
+
+    fn addresses_of(&self, pages: Range<usize>) -> Range<usize> {
+        self.addresses.start + pages.start * self.page_size..self.addresses.start + pages.end * self.page_size
+    }
+
+    /// Unmaps what the plan does not want, apart from the pages of held weights.
+    pub fn adopt(&mut self, arena: &mut Arena, catalog: &mut Catalog, plan: &Plan) {
+        self.actual.resize(self.actual.len().max(plan.pages.len()), Placement::Unused);
+        self.wanted.clone_from(&plan.pages);
+        self.wanted.resize(self.actual.len(), Placement::Unused);
+        (self.wanted_slots, self.squeezed) = (plan.ring_pages, false);
+        let unwanted = |pages: &Range<usize>| !pages.clone().all(|page| self.is_wanted_resident(page));
+        for pages in self.idle_extents(catalog).filter(unwanted).collect::<Vec<_>>() {
+            self.drop_extent(arena, catalog, pages);
+        }
+        for page in 0..self.actual.len() {
+            if self.actual[page] != self.wanted[page] && !catalog.is_held(page..page + 1) {
+                self.drop_alias(arena, catalog, page);
+            }
+        }
+        self.trim_ring(arena, plan.ring_pages);
+    }
+
+    /// Highest first.
+    fn idle_extents<'a>(&'a self, catalog: &'a Catalog) -> impl Iterator<Item = Range<usize>> + 'a {
+        let all = self.extents.iter().rev().map(|(first, extent)| *first..first + extent.length);
+        all.filter(|pages| !catalog.is_held(pages.clone()))
+    }
+
+    fn drop_extent(&mut self, arena: &mut Arena, catalog: &mut Catalog, pages: Range<usize>) {
+        let physical = self.extents.remove(&pages.start).map(|extent| extent.page).into_iter().collect();
+        arena.unback(self.addresses_of(pages.clone()).start, physical, &catalog.spoil(pages.clone(), Stale::All));
+        self.resident_pages -= pages.len();
+        self.actual[pages].fill(Placement::Unused);
+    }
+
+    fn drop_alias(&mut self, arena: &mut Arena, catalog: &mut Catalog, page: usize) {
+        let Placement::Ring(index) = self.actual[page] else { return };
+        let (work, address) = (catalog.spoil(page..page + 1, Stale::Streamed), self.addresses_of(page..page + 1).start);
+        let slot = &mut self.slots[index];
+        arena.retire(address, vec![slot.page], &work);
+        slot.aliases -= 1;
+        if slot.owner.take_if(|owner| *owner == page).is_some() {
+            self.hazards.merge(&work);
+        }
+        self.actual[page] = Placement::Unused;
+    }
+
+    fn trim_ring(&mut self, arena: &mut Arena, keep: usize) {
+        while self.slots.len() > keep && let Some(slot) = self.slots.pop_if(|slot| slot.aliases == 0) {
+            arena.pool_page(slot.page);
+        }
+    }
+
+    pub fn evictable_extents(&self, catalog: &Catalog, bytes: usize) -> usize {
+        let mut found = 0;
+        self.idle_extents(catalog).any(|pages| {
+            found += pages.len() * self.page_size;
+            found >= bytes
+        });
+        found
+    }
+
+    /// Moves at least `bytes` of resident pages to the arena's pool if it can, and says how many it moved.
+    pub fn evict_extents(&mut self, arena: &mut Arena, catalog: &mut Catalog, bytes: usize) -> usize {
+        let mut evicted = 0;
+        while evicted < bytes && let Some(pages) = { self.idle_extents(catalog).next() } {
+            evicted += pages.len() * self.page_size;
+            self.wanted[pages.clone()].fill(Placement::Unused);
+            self.drop_extent(arena, catalog, pages);
+            self.squeezed = true;
+        }
+        evicted
+    }
+
+    /// No weight may be held.
+    pub fn evict_ring(&mut self, arena: &mut Arena, catalog: &mut Catalog) -> usize {
+        let evicted = self.ring_bytes();
+        (0..self.actual.len()).for_each(|page| self.drop_alias(arena, catalog, page));
+        self.trim_ring(arena, 0);
+        self.squeezed |= evicted > 0;
+        evicted
+    }
+
+    fn planned_slot(&self, page: usize) -> Option<usize> {
+        match (self.actual[page], self.wanted[page]) {
+            (Placement::Ring(slot), _) | (Placement::Unused, Placement::Ring(slot)) => Some(slot),
+            _ => None,
+        }
+    }
+
+    /// Whether `page` may take the slot, leaving alone the weights that are due from `turn` on.
+    fn is_open(&self, catalog: &Catalog, slot: usize, page: usize, turn: u64) -> bool {
+        let owner = self.slots.get(slot).and_then(|slot| slot.owner).filter(|owner| *owner != page);
+        owner.is_none_or(|owner| catalog.on(owner..owner + 1).all(|weight| weight.holds == 0 && weight.due < turn))
+    }
+
+    pub fn can_prefetch(&self, catalog: &Catalog, id: usize, turn: u64) -> bool {
+        let is_ready = |page| match self.planned_slot(page) {
+            Some(slot) => self.is_open(catalog, slot, page, turn),
+            None => self.is_resident(page) || self.is_wanted_resident(page),
+        };
+        catalog.weights[id].stale == Stale::None || catalog.pages_of(id).rev().all(is_ready)
+    }
+
+    /// Puts memory under every page of a weight that is held. Only a prefetch can be told no.
+    pub fn prepare(&mut self, arena: &mut Arena, catalog: &mut Catalog, id: usize, urgency: Urgency, turn: u64, claim: Claim) -> Result<bool, Need> {
+        self.back(arena, catalog, catalog.pages_of(id), claim)?;
+        let mut unmapped = Vec::new();
+        for page in catalog.pages_of(id) {
+            if !self.is_resident(page) {
+                let Some(slot) = self.choose_slot(arena, catalog, page, urgency, turn, claim)? else { return Ok(false) };
+                self.occupy(arena, catalog, slot, page);
+                unmapped.extend((self.actual[page] == Placement::Unused).then_some((page, slot)));
+            }
+        }
+        if !unmapped.is_empty() {
+            let (ranges, physical): (Vec<_>, Vec<_>) =
+                unmapped.iter().map(|&(page, slot)| (self.addresses_of(page..page + 1), self.slots[slot].page)).unzip();
+            arena.show(&ranges, &physical, Usage::Fixed)?;
+            for (page, slot) in unmapped {
+                self.actual[page] = Placement::Ring(slot);
+                self.slots[slot].aliases += 1;
+            }
+        }
+        Ok(true)
+    }
+
+    /// Gives memory of their own to the pages that are to have it. Nothing is evicted for that: they can stream instead.
+    pub fn back(&mut self, arena: &mut Arena, catalog: &mut Catalog, pages: Range<usize>, claim: Claim) -> Result<(), Need> {
+        let is_lacking = |page: &usize| self.is_wanted_resident(*page) && self.actual[*page] == Placement::Unused;
+        let mut runs: Vec<Range<usize>> = Vec::new();
+        for first in pages.filter(is_lacking) {
+            if runs.last().is_none_or(|run| run.end <= first) {
+                runs.push(first..first + (first..).take(arena.large_page() / self.page_size).take_while(is_lacking).count());
+            }
+        }
+        if runs.is_empty() {
+            return Ok(());
+        }
+        let ranges: Vec<_> = runs.iter().map(|run| self.addresses_of(run.clone())).collect();
+        match arena.back(&ranges, Usage::Fixed, Claim { keep_headroom: true, ..claim }) {
+            Ok(physical) => {
+                for (run, page) in runs.into_iter().zip(physical) {
+                    catalog.spoil(run.clone(), Stale::All);
+                    self.resident_pages += run.len();
+                    self.extents.insert(run.start, Extent { length: run.len(), page });
+                    self.actual[run].fill(Placement::Resident);
+                }
+            }
+            Err(Need::Memory(_)) => {
+                runs.into_iter().for_each(|run| self.wanted[run].fill(Placement::Unused));
+                self.squeezed = true;
+            }
+            Err(need) => return Err(need),
+        }
+        Ok(())
+    }
+
+    fn choose_slot(&mut self, arena: &mut Arena, catalog: &Catalog, page: usize, urgency: Urgency, turn: u64, claim: Claim) -> Result<Option<usize>, Need> {
+        let is_prefetch = urgency == Urgency::Prefetch;
+        let planned = self.planned_slot(page).filter(|slot| self.is_open(catalog, *slot, page, if is_prefetch { turn } else { u64::MAX }));
+        let slot = match planned {
+            Some(slot) => slot,
+            None if is_prefetch => return Ok(None),
+            None => {
+                let in_turn = |turn| (0..self.slots.len()).map(|step| (self.rover + step) % self.slots.len()).find(|slot| self.is_open(catalog, *slot, page, turn));
+                let slot = in_turn(turn).or_else(|| in_turn(u64::MAX)).unwrap_or(self.slots.len());
+                (self.rover, self.remaps) = (slot + 1, self.remaps + 1);
+                slot
+            }
+        };
+        if slot >= self.slots.len() {
+            let sizes = vec![self.page_size; self.wanted_slots.max(slot + 1) - self.slots.len()];
+            let pages = arena.take_pages(&sizes, Usage::Fixed, claim)?;
+            self.slots.extend(pages.into_iter().map(|page| Slot { page, owner: None, aliases: 0 }));
+        }
+        Ok(Some(slot))
+    }
+
+    fn occupy(&mut self, arena: &mut Arena, catalog: &mut Catalog, slot: usize, page: usize) {
+        if self.actual[page] != Placement::Ring(slot) {
+            self.drop_alias(arena, catalog, page);
+            self.wanted[page] = Placement::Ring(slot);
+        }
+        if let Some(ousted) = self.slots[slot].owner.replace(page).filter(|owner| *owner != page) {
+            self.hazards.merge(&catalog.spoil(ousted..ousted + 1, Stale::Streamed));
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! A device's models, which give up memory from the one that has waited longest.
+
+use super::Model;
+use crate::arena::Arena;
+
+#[derive(Default)]
+pub struct Models {
+    /// The latest to run comes last.
+    all: Vec<(u64, Model)>,
+    pub evicted_bytes: usize,
+}
+
+impl Models {
+    pub fn insert(&mut self, id: u64, model: Model) {
+        self.all.insert(0, (id, model));
+    }
+
+    fn position(&self, id: u64) -> Option<usize> {
+        self.all.iter().rposition(|(held, _)| *held == id)
+    }
+
+    pub fn get(&mut self, id: u64) -> Option<&mut Model> {
+        self.position(id).map(|position| &mut self.all[position].1)
+    }
+
+    pub fn remove(&mut self, id: u64) -> Option<Model> {
+        self.position(id).map(|position| self.all.remove(position).1)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Model> {
+        self.all.iter().map(|(_, model)| model)
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Model> {
+        self.all.iter_mut().map(|(_, model)| model)
+    }
+
+    /// Says whether another model was the latest to run.
+    pub fn note_running(&mut self, id: u64) -> bool {
+        let earlier = self.position(id).filter(|position| position + 1 < self.all.len());
+        earlier.inspect(|position| self.all[*position..].rotate_left(1)).is_some()
+    }
+
+    /// What `evict` could take, counted no further than `bytes` in each model.
+    pub fn evictable(&self, bytes: usize, spared: Option<u64>) -> usize {
+        self.all.iter().filter(|(id, _)| Some(*id) != spared).map(|(_, model)| model.evictable(bytes)).sum()
+    }
+
+    /// Moves at least `bytes` to the arena's pool if it can, rings last, and says how many it moved.
+    pub fn evict(&mut self, arena: &mut Arena, bytes: usize, spared: Option<u64>) -> usize {
+        let mut evicted = 0;
+        for ring_too in [false, true] {
+            for (_, model) in self.all.iter_mut().filter(|(id, _)| Some(*id) != spared) {
+                evicted += model.evict(arena, bytes.saturating_sub(evicted), ring_too);
+            }
+        }
+        self.evicted_bytes += evicted;
+        evicted
+    }
+}

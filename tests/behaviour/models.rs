@@ -1,0 +1,126 @@
+//! Declaring, changing and misusing a model's weights.
+
+use crate::support::*;
+
+#[test]
+fn a_weight_can_be_resized_a_thousand_times_without_touching_its_neighbours() {
+    Machine::default().run(|gpu| {
+        let mut network = Network::new(gpu, None, &[40 * KIB, 100 * KIB, 40 * KIB]);
+        let variants = [120 * KIB, 100 * KIB].map(|size| (size, network.source(size)));
+        let mut addresses = std::collections::HashSet::new();
+        for (size, (source, tag)) in variants.iter().cycle().take(1000) {
+            let address = gpu.redeclare_weight(network.model, 1, source, None).unwrap();
+            network.weights[1] = Block::of(address, *size, *tag);
+            network.passes(2);
+            addresses.insert(address);
+        }
+        assert_eq!((addresses.len(), network.stats().streamed_bytes), (1, 80 * KIB + 1000 * 110 * KIB));
+    });
+}
+
+#[test]
+fn an_estimate_loads_nothing_and_too_small_a_budget_is_refused_with_one_that_works() {
+    Machine::default().run(|gpu| {
+        let network = Network::new(gpu, None, &[8 * MIB, 20 * MIB, 8 * MIB, 8 * MIB]);
+        let estimate = |budget| gpu.estimate(network.model, budget, 0.0, 1e9);
+        assert_eq!(estimate(None).unwrap().streamed_bytes, 0);
+        let tight = estimate(Some(32 * MIB)).unwrap();
+        assert!(tight.seconds >= 12.0 * MIB as f64 / 1e9 && gpu.books().held_bytes == 0, "{tight:?}");
+        let error = gpu.set_model_budget(network.model, Some(10 * MIB)).unwrap_err();
+        assert!(error.kind == ErrorKind::OutOfMemory && error.message.contains("20 MiB"), "{error}");
+        gpu.set_model_budget(network.model, Some(tight.least_budget)).unwrap();
+        network.passes(3);
+        assert_eq!(gpu.books().peak_held_bytes, 20 * MIB);
+    });
+}
+
+#[test]
+fn a_load_in_parts_leaves_the_first_pass_nothing_to_copy() {
+    Machine::default().run(|gpu| {
+        let network = Network::new(gpu, None, &[4 * MIB; 6]);
+        assert_eq!([(); 3].map(|()| gpu.load_model(network.model, 8 * MIB).unwrap()), [16 * MIB, 8 * MIB, 0]);
+        assert_eq!((network.passes(1).streamed_bytes, network.stats().demand_loads), (24 * MIB, 0));
+    });
+}
+
+#[test]
+fn a_capture_can_use_only_weights_that_were_acquired_before_it() {
+    Machine::default().run(|gpu| {
+        let network = Network::new(gpu, Some(16 * MIB), &[4 * MIB; 8]);
+        gpu.acquire(network.model, &[0], gpu.stream).unwrap();
+        let executable = gpu.capture(|| {
+            network.run([0]);
+            assert_eq!(gpu.acquire(network.model, &[1], gpu.stream).unwrap_err().kind, ErrorKind::Unsupported);
+        });
+        network.passes(3);
+        gpu.cuda.launch(executable, gpu.stream).unwrap();
+    });
+}
+
+#[test]
+fn misuse_has_a_name_and_changes_nothing() {
+    Machine::default().run(|gpu| {
+        let network = Network::new(gpu, None, &[MIB, MIB]);
+        let (model, (source, _)) = (network.model, network.source(MIB));
+        gpu.acquire(model, &[0], gpu.stream).unwrap();
+        let refusals = [
+            gpu.acquire(model, &[1, 2], gpu.stream),
+            gpu.release(model, &[0, 1], gpu.stream),
+            gpu.declare_weight(model, &source, Some(MIB / 2)).map(drop),
+            gpu.declare_weight(model, &source, Some(usize::MAX)).map(drop),
+            gpu.redeclare_weight(model, 0, &source, None).map(drop),
+            gpu.redeclare_weight(model, 1, &source, Some(0)).map(drop),
+        ];
+        let mut expected = [ErrorKind::InvalidArgument; 6];
+        expected[1] = ErrorKind::NotPinned;
+        assert_eq!(refusals.map(|refusal| refusal.unwrap_err().kind), expected);
+        gpu.release(model, &[0], gpu.stream).unwrap();
+        assert_eq!(network.passes(1).weights, 2);
+        network.destroy();
+        assert_eq!(gpu.acquire(model, &[0], gpu.stream).unwrap_err().kind, ErrorKind::InvalidHandle);
+    });
+}
+
+#[test]
+fn a_file_that_is_cut_short_fails_the_acquire_and_another_source_mends_it() {
+    Machine::default().run(|gpu| {
+        let path = std::env::temp_dir().join(format!("vramp-weights-{}", std::process::id()));
+        std::fs::write(&path, 7u32.to_le_bytes().repeat(4 * MIB)).unwrap();
+        let mut network = Network::empty(gpu, Some(4 * MIB));
+        for offset in (0..16 << 20).step_by(4 * MIB) {
+            let source = gpu.transfers().file(&path, offset, 4 * MIB).unwrap();
+            network.weights.push(Block::of(gpu.declare_weight(network.model, &source, None).unwrap().1, 4 * MIB, 7));
+        }
+        network.passes(2);
+        gpu.verify();
+        std::fs::File::options().write(true).open(&path).unwrap().set_len(5 << 20).unwrap();
+        for _ in 0..2 {
+            let error = gpu.acquire(network.model, &[2], gpu.stream).unwrap_err();
+            assert!(error.kind == ErrorKind::File && error.message.contains("vramp-weights"), "{error}");
+        }
+        let (source, tag) = network.source(4 * MIB);
+        network.weights[2] = Block::of(gpu.redeclare_weight(network.model, 2, &source, None).unwrap(), 4 * MIB, tag);
+        network.run([2]);
+        std::fs::remove_file(path).unwrap();
+    });
+}
+
+#[test]
+fn a_failing_driver_call_fails_at_most_one_acquire() {
+    Machine::default().simulate(|gpu| {
+        let network = Network::new(gpu, Some(12 * MIB), &[4 * MIB, 3 * MIB, 100 * KIB, 4 * MIB, 4 * MIB, 4 * MIB]);
+        for call in 1..400 {
+            gpu.set_model_budget(network.model, Some([12 * MIB, 16 * MIB][call / 6 % 2])).unwrap();
+            gpu.sim().set("fail_call", call / 6 + 1);
+            let acquired = gpu.acquire(network.model, &[call % 6], gpu.stream);
+            gpu.sim().set("fail_call", 0);
+            acquired.or_else(|_| gpu.acquire(network.model, &[call % 6], gpu.stream)).unwrap();
+            gpu.check(network.weights[call % 6], gpu.stream);
+            gpu.release(network.model, &[call % 6], gpu.stream).unwrap();
+            gpu.assert_books_balance();
+        }
+        assert!(gpu.sim().get("injected") > 50);
+        network.destroy();
+        gpu.assert_nothing_is_left();
+    });
+}

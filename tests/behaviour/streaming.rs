@@ -1,0 +1,170 @@
+//! Models that are larger than their memory.
+
+use fastrand::Rng;
+use vramp::plan::Order;
+
+use crate::support::*;
+
+/// Twelve layers, 216 MiB.
+fn layers() -> Vec<usize> {
+    [6 * MIB, 4 * KIB, 4 * MIB, 8 * MIB].repeat(12)
+}
+
+/// Runs passes until they settle, and requires that one more is all prefetch. Gives the bytes that it copied.
+fn settled(gpu: &Gpu, network: &Network, pass: impl Fn()) -> usize {
+    (0..8).for_each(|_| (pass(), gpu.cuda.synchronize().unwrap()).0);
+    let figures = || (network.stats().demand_loads, network.stats().plans, network.stats().remaps, gpu.books().maps);
+    let (before, copied) = (figures(), network.stats().streamed_bytes);
+    pass();
+    assert_eq!(figures(), before, "{:?}", network.stats());
+    network.stats().streamed_bytes - copied
+}
+
+#[test]
+fn a_model_that_fits_is_copied_once() {
+    Machine::default().run(|gpu| {
+        let network = Network::new(gpu, None, &layers());
+        let stats = network.passes(5);
+        assert_eq!((stats.streamed_bytes, stats.ring_bytes, stats.planned_stream_bytes), (stats.weight_bytes, 0, 0));
+        network.destroy();
+        gpu.assert_nothing_is_left();
+    });
+}
+
+#[test]
+fn a_model_twice_the_cap_streams_little_more_than_what_does_not_fit() {
+    Machine::capped(112 * MIB).run(|gpu| {
+        let network = Network::new(gpu, None, &layers());
+        let copied = settled(gpu, &network, || _ = network.passes(1));
+        assert!((104 * MIB..160 * MIB).contains(&copied), "{:?}", network.stats());
+        gpu.verify();
+        let stats = network.stats();
+        assert!(stats.link_busy_ns > 0 && stats.planned_stream_bytes == copied, "{stats:?}");
+        gpu.assert_books_balance();
+        network.destroy();
+        gpu.assert_nothing_is_left();
+    });
+}
+
+#[test]
+fn streaming_never_makes_the_host_wait() {
+    Machine::default().run(|gpu| {
+        let network = Network::new(gpu, Some(96 * MIB), &layers());
+        settled(gpu, &network, || _ = network.passes(1));
+        let gate = gpu.block(gpu.stream);
+        network.passes(1);
+        gate.open();
+    });
+}
+
+#[test]
+fn an_order_is_learned_whatever_the_order_of_declaration() {
+    Machine::default().run(|gpu| {
+        let (network, mut order) = (Network::new(gpu, Some(96 * MIB), &layers()), (0..48).collect::<Vec<_>>());
+        Rng::with_seed(1).shuffle(&mut order);
+        // The first weight is tied to the last, and a backward pass follows.
+        order.push(order[0]);
+        settled(gpu, &network, || network.run(order.iter().chain(order.iter().rev()).copied()));
+    });
+}
+
+#[test]
+fn a_declared_order_is_prefetched_from_the_first_pass() {
+    Machine::default().run(|gpu| {
+        let (network, mut order) = (Network::new(gpu, Some(96 * MIB), &layers()), Order::default());
+        (0..24).rev().for_each(|pair| order.push(&[2 * pair, 2 * pair + 1]));
+        gpu.set_order(network.model, order.clone()).unwrap();
+        order.steps().for_each(|step| network.step_on(step, gpu.stream));
+        assert_eq!(network.stats().demand_loads, 1);
+    });
+}
+
+#[test]
+fn weights_may_be_packed_at_the_callers_offsets() {
+    Machine::default().run(|gpu| {
+        let (mut network, mut offset, mut rng) = (Network::empty(gpu, Some(64 * MIB)), 0, Rng::with_seed(2));
+        for size in (0..120).map(|_| 32 * rng.usize(1..3 * MIB / 32)) {
+            network.declare(size, Some(offset));
+            offset += size;
+        }
+        assert_eq!(network.weights[119].address + network.weights[119].size, network.stats().base + offset);
+        settled(gpu, &network, || _ = network.passes(1));
+    });
+}
+
+#[test]
+fn activations_take_memory_from_the_model_which_then_settles() {
+    Machine::capped(256 * MIB).run(|gpu| {
+        let network = Network::new(gpu, None, &layers());
+        assert_eq!(network.passes(2).planned_stream_bytes, 0);
+        let mut cache = Vec::new();
+        for _ in 0..12 {
+            cache.push(gpu.alloc(10 * MIB));
+            network.passes(1);
+        }
+        assert!(settled(gpu, &network, || _ = network.passes(1)) > 0);
+        cache.into_iter().for_each(|block| gpu.free(block));
+        gpu.trim();
+        assert_eq!(network.passes(8).planned_stream_bytes, 0);
+    });
+}
+
+#[test]
+fn models_that_take_turns_keep_their_shares_and_one_that_runs_alone_takes_over() {
+    Machine::capped(288 * MIB).run(|gpu| {
+        let [first, second] = [(); 2].map(|()| Network::new(gpu, None, &layers()));
+        settled(gpu, &first, || _ = (first.passes(1), second.passes(1)));
+        assert!(first.stats().planned_stream_bytes + second.stats().planned_stream_bytes < 240 * MIB);
+        assert_eq!(first.passes(20).planned_stream_bytes, 0);
+        assert_eq!(second.passes(20).planned_stream_bytes, 0);
+    });
+}
+
+fn play(gpu: &'static Gpu, seed: u64) {
+    let mut rng = Rng::with_seed(seed);
+    let sizes: Vec<_> = (0..24).map(|_| [512, 700 * KIB, 2 * MIB, 5 * MIB + 4][rng.usize(..4)]).collect();
+    let (mut network, streams) = (Network::new(gpu, None, &sizes), [gpu.stream, gpu.new_stream(), Stream::PER_THREAD]);
+    let (mut held, mut blocks, mut next) = (Vec::new(), Vec::new(), 0);
+    for _ in 0..500 {
+        let stream = streams[rng.usize(..3)];
+        match rng.u8(..100) {
+            ..50 if held.len() < 3 => {
+                next = if rng.u8(..5) == 0 { rng.usize(..24) } else { (next + 1) % 24 };
+                match gpu.acquire(network.model, &[next], stream) {
+                    Ok(()) => held.push((next, stream)),
+                    Err(error) => assert!(error.kind == ErrorKind::OutOfMemory && blocks.len() > 1, "{error}"),
+                }
+            }
+            ..90 if !held.is_empty() => {
+                let (id, stream) = held.swap_remove(rng.usize(..held.len()));
+                gpu.check(network.weights[id], stream);
+                gpu.release(network.model, &[id], stream).unwrap();
+            }
+            90..93 => blocks.extend(gpu.try_alloc_on(10 * MIB, gpu.stream)),
+            93..97 => blocks.pop().into_iter().for_each(|block| gpu.free(block)),
+            97 => gpu.set_model_budget(network.model, [None, Some(12 * MIB), Some(30 * MIB)][rng.usize(..3)]).unwrap(),
+            98 => _ = gpu.load_model(network.model, 8 * MIB).unwrap(),
+            99 if held.iter().all(|(id, _)| *id != next) => {
+                let size = 4 * rng.usize(1..MIB);
+                let (source, tag) = network.source(size);
+                network.weights[next] = Block::of(gpu.redeclare_weight(network.model, next, &source, None).unwrap(), size, tag);
+            }
+            _ => {}
+        }
+        gpu.assert_books_balance();
+    }
+    blocks.into_iter().for_each(|block| gpu.free(block));
+    network.destroy();
+    gpu.verify();
+    gpu.assert_nothing_is_left();
+}
+
+#[test]
+fn any_use_on_any_stream_under_any_pressure_finds_the_right_bytes() {
+    Machine::capped(48 * MIB).run(|gpu| {
+        for seed in 0..std::env::var("VRAMP_TEST_SEEDS").map_or(6, |seeds| seeds.parse().unwrap()) {
+            eprint!("\rseed {seed} ");
+            play(gpu, seed);
+        }
+    });
+}

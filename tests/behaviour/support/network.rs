@@ -1,0 +1,65 @@
+//! A model whose every weight has a word of its own, and is checked at every use.
+#![allow(unsafe_code)]
+
+use vramp::driver::HostBytes;
+use vramp::runtime::ModelHandle;
+use vramp::transfer::Source;
+use vramp::weights::{ModelOptions, ModelStats};
+
+use super::{Block, GIB, Gpu, Ordinal, Stream};
+
+pub struct Network {
+    gpu: &'static Gpu,
+    pub model: ModelHandle,
+    pub weights: Vec<Block>,
+}
+
+impl Network {
+    pub fn empty(gpu: &'static Gpu, budget: Option<usize>) -> Self {
+        let options = ModelOptions { capacity: GIB, budget, ..ModelOptions::default() };
+        Self { gpu, model: gpu.create_model(Ordinal(0), options).unwrap(), weights: Vec::new() }
+    }
+
+    pub fn new(gpu: &'static Gpu, budget: Option<usize>, sizes: &[usize]) -> Self {
+        let mut network = Self::empty(gpu, budget);
+        sizes.iter().for_each(|size| network.declare(*size, None));
+        network
+    }
+
+    /// Host memory that is never freed, with the word that fills it.
+    pub fn source(&self, size: usize) -> (Source, u32) {
+        let tag = fastrand::u32(1..);
+        let words = vec![tag; size.div_ceil(4)].leak();
+        // SAFETY: the words are leaked and never written again.
+        (self.gpu.transfers().memory(unsafe { HostBytes::new(words.as_ptr().cast(), size) }), tag)
+    }
+
+    pub fn declare(&mut self, size: usize, offset: Option<usize>) {
+        let (source, tag) = self.source(size);
+        let (_, address) = self.gpu.declare_weight(self.model, &source, offset).unwrap();
+        self.weights.push(Block::of(address, size, tag));
+    }
+
+    pub fn step_on(&self, ids: &[usize], stream: Stream) {
+        self.gpu.acquire(self.model, ids, stream).unwrap();
+        ids.iter().for_each(|id| self.gpu.check(self.weights[*id], stream));
+        self.gpu.release(self.model, ids, stream).unwrap();
+    }
+
+    pub fn run(&self, order: impl IntoIterator<Item = usize>) {
+        order.into_iter().for_each(|id| self.step_on(&[id], self.gpu.stream));
+    }
+
+    pub fn passes(&self, count: usize) -> ModelStats {
+        (0..count).for_each(|_| self.run(0..self.weights.len()));
+        self.stats()
+    }
+
+    pub fn stats(&self) -> ModelStats {
+        self.gpu.model_stats(self.model).unwrap()
+    }
+
+    pub fn destroy(self) {
+        self.gpu.destroy_model(self.model).unwrap();
+    }
+}
