@@ -9,17 +9,16 @@ from ._model import FileSource, HostSource, Model, Weight, WeightGroup
 from ._process import init, stats, trim, version
 from ._region import PageFlags, Region
 from ._scratch import ScratchBuffer
-from ._stats import GraphStats, RegionStats, Stats
-from ._transfer import File, download, download_to_file, upload
 from ._stats import Estimate, GraphStats, ModelStats, RegionStats, Stats
+from ._transfer import File, download, download_to_file, upload
 from ._view import DeviceView
 
 __all__ = [
     "DeviceView",
     "Error",
     "ErrorCode",
-    "File",
     "Estimate",
+    "File",
     "FileSource",
     "GraphStats",
     "HostSource",
@@ -31,10 +30,10 @@ __all__ = [
     "RegionStats",
     "ScratchBuffer",
     "Stats",
-    "download",
-    "download_to_file",
     "Weight",
     "WeightGroup",
+    "download",
+    "download_to_file",
     "init",
     "stats",
     "trim",

@@ -62,7 +62,8 @@ impl AddressSpace {
 
     /// Only as a last resort, since some drivers wear out when addresses come and go. Says whether any went.
     pub fn free_empty_pieces(&mut self, larger_than: usize) -> bool {
-        let large = self.pieces.iter().filter(|(_, size)| **size > larger_than).map(|(start, size)| *start..start + size);
+        let large =
+            self.pieces.iter().filter(|(_, size)| **size > larger_than).map(|(start, size)| *start..start + size);
         let count = self.pieces.len();
         for piece in large.collect::<Vec<_>>() {
             if self.free.take_exactly(piece.clone()) {

@@ -17,7 +17,8 @@ impl Holes {
     pub fn take(&mut self, size: usize, alignment: usize) -> Option<Range<usize>> {
         let roomy = self.by_size.range((size.checked_add(alignment)?, 0)..).take(1);
         let mut candidates = self.by_size.range((size, 0)..).take(PROBES).chain(roomy);
-        let (_, start) = candidates.find(|(length, start)| start.next_multiple_of(alignment) + size <= start + length)?;
+        let (_, start) =
+            candidates.find(|(length, start)| start.next_multiple_of(alignment) + size <= start + length)?;
         let start = start.next_multiple_of(alignment);
         self.take_exactly(start..start + size).then_some(start..start + size)
     }

@@ -360,7 +360,8 @@ impl Timeline {
         let queue = &self.queues[mark.queue.index()];
         let covering = queue.checkpoints.partition_point(|checkpoint| checkpoint.epoch < mark.epoch);
         let checkpoint = queue.checkpoints.get(covering).filter(|_| !self.is_closing(queue.key.context));
-        self.is_done(mark) || checkpoint.is_some_and(|checkpoint| self.driver.stream_wait_event(stream, checkpoint.event).is_ok())
+        self.is_done(mark)
+            || checkpoint.is_some_and(|checkpoint| self.driver.stream_wait_event(stream, checkpoint.event).is_ok())
     }
 
     /// Records the events owed for marks that were made just now.

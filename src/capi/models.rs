@@ -104,7 +104,9 @@ pub unsafe extern "C" fn vramp_model_create(
 ) -> vramp_error_t {
     guarded(|runtime| {
         // SAFETY: the pointers are valid or null, and zero is valid for every field.
-        let (out, given) = unsafe { (required(model, "model")?, options.as_ref().map(|_| read_sized(options, "options")).transpose()?) };
+        let (out, given) = unsafe {
+            (required(model, "model")?, options.as_ref().map(|_| read_sized(options, "options")).transpose()?)
+        };
         let (budget, activation_bytes) = given.map_or((0, 0), |given| (given.budget, given.activation_bytes));
         let options = ModelOptions { capacity, budget: nonzero(budget), activation_bytes };
         out.write(to_handle(runtime.create_model(Ordinal(device), options)?.0));
@@ -168,7 +170,9 @@ pub unsafe extern "C" fn vramp_model_set_order(
 ) -> vramp_error_t {
     guarded(|runtime| {
         // SAFETY: each pointer is null or to a list of the length given.
-        let sizes = (!step_sizes.is_null()).then(|| unsafe { list(step_sizes, step_count, VRAMP_MAX_ORDER, "step_sizes") }).transpose()?;
+        let sizes = (!step_sizes.is_null())
+            .then(|| unsafe { list(step_sizes, step_count, VRAMP_MAX_ORDER, "step_sizes") })
+            .transpose()?;
         let count = sizes.map_or(step_count, |sizes| sizes.iter().fold(0, |sum, size| size.saturating_add(sum)));
         // SAFETY: as above.
         let (mut rest, mut order) = (unsafe { list(weights, count, VRAMP_MAX_ORDER, "weights") }?, Order::default());
@@ -218,9 +222,15 @@ pub unsafe extern "C" fn vramp_model_estimate(
 /// Loads about `most_bytes` of the weights that will stay resident, taking memory from idle models, and waits for
 /// them. `remaining`, which may be null, receives how much is left. Without this call, the first pass loads them.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn vramp_model_load(model: *mut vramp_model_t, most_bytes: usize, remaining: *mut usize) -> vramp_error_t {
+pub unsafe extern "C" fn vramp_model_load(
+    model: *mut vramp_model_t,
+    most_bytes: usize,
+    remaining: *mut usize,
+) -> vramp_error_t {
     // SAFETY: the pointer is valid or null.
-    guarded(|runtime| runtime.load_model(handle(model), most_bytes).map(|left| unsafe { write_if_wanted(remaining, left) }))
+    guarded(|runtime| {
+        runtime.load_model(handle(model), most_bytes).map(|left| unsafe { write_if_wanted(remaining, left) })
+    })
 }
 
 /// One step: the weights hold their bytes for the work queued on `stream` from now until they are released. Outside

@@ -101,7 +101,7 @@ impl Device {
             arena,
             graphs: Graphs::default(),
             regions: Regions::default(),
- models: Models::default(),
+            models: Models::default(),
             scratch: FxHashMap::default(),
             allocations: Allocations::new(),
             pool: PoolFigures::default(),

@@ -8,7 +8,7 @@ use crate::driver::Ordinal;
 use crate::error::{Error, ErrorKind, Result};
 use crate::plan::{Estimate, Order};
 use crate::size::Bytes;
-use crate::transfer::{Source, Transfers};
+use crate::transfer::Source;
 use crate::weights::{Model, ModelOptions, ModelStats};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,17 +25,15 @@ impl State {
 }
 
 impl Runtime {
-    pub fn transfers(&self) -> &Transfers {
-        &self.transfers
-    }
-
     /// Reserves addresses only.
     pub fn create_model(&self, device: Ordinal, options: ModelOptions) -> Result<ModelHandle> {
         check_reservation(options.capacity)?;
         let device = self.device_numbered(device)?.require_mapping()?;
         let mut state = device.lock();
         let model = state.persist(Requester::Api, |state, _| Model::new(&mut state.arena, options));
-        let model = model.map_err(|failure| state.explain(failure, format_args!("reserve {} for a model", Bytes(options.capacity))))?;
+        let model = model.map_err(|failure| {
+            state.explain(failure, format_args!("reserve {} for a model", Bytes(options.capacity)))
+        })?;
         let handle = self.new_handle(device);
         state.models.insert(handle, model);
         Ok(ModelHandle(handle))
@@ -73,7 +71,12 @@ impl Runtime {
     }
 
     /// Gives the weight's number and its address.
-    pub fn declare_weight(&self, handle: ModelHandle, source: &Source, offset: Option<usize>) -> Result<(usize, usize)> {
+    pub fn declare_weight(
+        &self,
+        handle: ModelHandle,
+        source: &Source,
+        offset: Option<usize>,
+    ) -> Result<(usize, usize)> {
         self.with_model(handle, |state| {
             let model = state.model(handle)?;
             model.declare(source, offset).map(|id| (id, model.address_of(id)))
@@ -81,7 +84,13 @@ impl Runtime {
     }
 
     /// Waits for the work on the weight, so that its old source is free afterwards. Gives its address.
-    pub fn redeclare_weight(&self, handle: ModelHandle, id: usize, source: &Source, offset: Option<usize>) -> Result<usize> {
+    pub fn redeclare_weight(
+        &self,
+        handle: ModelHandle,
+        id: usize,
+        source: &Source,
+        offset: Option<usize>,
+    ) -> Result<usize> {
         let (address, _old_source) = self.with_model(handle, |state| {
             let work = state.model(handle)?.work_on(id)?;
             if !state.wait(&work, false) {
@@ -108,7 +117,13 @@ impl Runtime {
     }
 
     /// Loads nothing. `None` and zeros stand for what the model would get, and what it has measured.
-    pub fn estimate(&self, handle: ModelHandle, budget: Option<usize>, compute_seconds: f64, link: f64) -> Result<Estimate> {
+    pub fn estimate(
+        &self,
+        handle: ModelHandle,
+        budget: Option<usize>,
+        compute_seconds: f64,
+        link: f64,
+    ) -> Result<Estimate> {
         if ![compute_seconds, link].iter().all(|figure| figure.is_finite() && *figure >= 0.0) {
             return Err(ErrorKind::InvalidArgument.because("a time or a speed must be finite and not negative"));
         }

@@ -48,7 +48,8 @@ impl Locked<'_> {
     fn facts(&mut self, address: usize) -> Option<PointerFacts> {
         let regions = self.regions.iter().map(|region| (region.base(), region.size()));
         let models = self.models.iter().map(|model| (model.addresses().start, model.addresses().len()));
-        let mut fixed = regions.chain(models).chain(self.scratch.values().map(|scratch| (scratch.base(), scratch.capacity())));
+        let mut fixed =
+            regions.chain(models).chain(self.scratch.values().map(|scratch| (scratch.base(), scratch.capacity())));
         if let Some((base, size)) = fixed.find(|(base, size)| (*base..base + size).contains(&address)) {
             return Some(PointerFacts {
                 range: base..base + size,

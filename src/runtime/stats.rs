@@ -89,7 +89,12 @@ impl Locked<'_> {
             held_bytes: ledger.held(),
             heap_bytes: self.plain.reserved() + self.ordered.reserved(),
             graph_bytes: self.graphs.physical_bytes(),
-            weight_bytes: self.regions.iter().map(Region::resident_bytes).chain(self.models.iter().map(Model::held_bytes)).sum(),
+            weight_bytes: self
+                .regions
+                .iter()
+                .map(Region::resident_bytes)
+                .chain(self.models.iter().map(Model::held_bytes))
+                .sum(),
             scratch_bytes: self.scratch.values().map(Scratch::backed).sum(),
             pooled_bytes: self.arena.pooled_bytes(),
             peak_held_bytes: ledger.peak(),

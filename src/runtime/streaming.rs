@@ -17,7 +17,13 @@ const MOST_PREFETCH_PER_CALL: usize = 256 * MIB;
 const BULK_BATCH: usize = 64 * MIB;
 
 impl Runtime {
-    fn on_stream<T>(&self, handle: ModelHandle, ids: &[usize], stream: Stream, call: impl FnOnce(OnStream) -> Result<T>) -> Result<T> {
+    fn on_stream<T>(
+        &self,
+        handle: ModelHandle,
+        ids: &[usize],
+        stream: Stream,
+        call: impl FnOnce(OnStream) -> Result<T>,
+    ) -> Result<T> {
         self.in_turn(handle, || {
             let mut on = self.enter(stream).map_or_else(|| self.key_of(stream).and(Err(not_a_model())), Ok)?;
             if on.state.device.index != self.device_of_handle(handle.0)?.index {
@@ -44,7 +50,10 @@ impl Runtime {
                     let State { arena, models, .. } = &mut **state;
                     let model = models.get(handle.0).ok_or_else(not_a_model)?;
                     let copy = model.pending_copy(arena, ids);
-                    let unordered: Marks = copy.filter(|copy| is_captured || !model.follow(arena, stream, lane.queue, *copy)).into_iter().collect();
+                    let unordered: Marks = copy
+                        .filter(|copy| is_captured || !model.follow(arena, stream, lane.queue, *copy))
+                        .into_iter()
+                        .collect();
                     state.wait_or_explain(&unordered)
                 });
                 match ready {
@@ -78,7 +87,10 @@ impl Runtime {
     pub fn load_model(&self, handle: ModelHandle, most: usize) -> Result<usize> {
         self.with_model(handle, |state| {
             state.review(handle, true)?;
-            let context = state.arena.any_context().ok_or_else(|| ErrorKind::NoContext.because("the device has no CUDA context"))?;
+            let context = state
+                .arena
+                .any_context()
+                .ok_or_else(|| ErrorKind::NoContext.because("the device has no CUDA context"))?;
             let (model, mut batches, mut chosen) = (state.model(handle)?, Vec::<Vec<usize>>::new(), 0);
             for (id, bytes) in model.unloaded() {
                 if chosen >= most {
@@ -101,15 +113,25 @@ impl Runtime {
 
     fn prefetch(&self, state: &mut Locked, handle: ModelHandle, context: Context) -> Result<()> {
         let mut copied = 0;
-        while copied < MOST_PREFETCH_PER_CALL && let Some(ids) = state.model(handle)?.next_prefetch() {
+        while copied < MOST_PREFETCH_PER_CALL
+            && let Some(ids) = state.model(handle)?.next_prefetch()
+        {
             // A failure belongs to the acquire that needs the weight, which will meet it again.
-            copied += self.load(state, handle, &ids, Some(Urgency::Prefetch), context).unwrap_or(MOST_PREFETCH_PER_CALL);
+            copied +=
+                self.load(state, handle, &ids, Some(Urgency::Prefetch), context).unwrap_or(MOST_PREFETCH_PER_CALL);
         }
         Ok(())
     }
 
     /// Queues the copies for stale weights, or with no urgency for their resident pages alone. Says how many bytes.
-    fn load(&self, state: &mut Locked, handle: ModelHandle, ids: &[usize], urgency: Option<Urgency>, context: Context) -> Result<usize> {
+    fn load(
+        &self,
+        state: &mut Locked,
+        handle: ModelHandle,
+        ids: &[usize],
+        urgency: Option<Urgency>,
+        context: Context,
+    ) -> Result<usize> {
         if ids.is_empty() {
             return Ok(0);
         }
@@ -121,7 +143,8 @@ impl Runtime {
                 return Err(ErrorKind::NoContext.because("the model's context was destroyed meanwhile"));
             };
             let (context, stream) = (load.key.context, load.key.stream);
-            let upload = |piece: &Piece| self.transfers.upload(context, stream, piece.address, &piece.source, piece.streamed);
+            let upload =
+                |piece: &Piece| self.transfers.upload(context, stream, piece.address, &piece.source, piece.streamed);
             let queued = state.unlocked(|| load.pieces.iter().try_for_each(upload));
             let State { arena, models, .. } = &mut **state;
             models.get(handle.0).ok_or_else(not_a_model)?.end_load(arena, ids, &load, with_streamed, queued.is_ok());
@@ -142,16 +165,27 @@ impl Locked<'_> {
     }
 
     fn step_in_capture(&mut self, handle: ModelHandle, ids: &[usize]) -> Result<Vec<usize>> {
-        let advice = "a CUDA graph cannot stream weights: acquire them before the capture, and hold them while it lives";
+        let advice =
+            "a CUDA graph cannot stream weights: acquire them before the capture, and hold them while it lives";
         self.model(handle)?.are_held(ids).then(Vec::new).ok_or_else(|| ErrorKind::Unsupported.because(advice))
     }
 
     fn wait_or_explain(&mut self, marks: &Marks) -> Result<()> {
-        if marks.is_empty() || self.wait(marks, false) { Ok(()) } else { Err(self.explain(Failure::Busy, "load a weight")) }
+        if marks.is_empty() || self.wait(marks, false) {
+            Ok(())
+        } else {
+            Err(self.explain(Failure::Busy, "load a weight"))
+        }
     }
 
     /// Gets memory and the link ready for held weights, and gives those that got it: for a prefetch, perhaps not all.
-    fn prepare<'a>(&mut self, handle: ModelHandle, ids: &'a [usize], urgency: Option<Urgency>, context: Context) -> Result<&'a [usize]> {
+    fn prepare<'a>(
+        &mut self,
+        handle: ModelHandle,
+        ids: &'a [usize],
+        urgency: Option<Urgency>,
+        context: Context,
+    ) -> Result<&'a [usize]> {
         let mut ready = 0;
         // The model's turn is a lock too, so only the callbacks that may run in a hook are allowed.
         self.persist(Requester::Hook { queue: None, graph: None }, |State { arena, models, .. }, claim| {
@@ -178,7 +212,8 @@ impl Locked<'_> {
     pub fn supply(&mut self, handle: ModelHandle) -> Result<Supply> {
         let State { arena, models, plain, ordered, pool, .. } = &mut **self;
         let model = models.get(handle.0).ok_or_else(not_a_model)?;
-        let for_activations = model.heap_need(std::mem::replace(&mut pool.recent_peak, pool.used)).saturating_sub(pool.used);
+        let for_activations =
+            model.heap_need(std::mem::replace(&mut pool.recent_peak, pool.used)).saturating_sub(pool.used);
         // The plan sets this aside itself.
         let activations = model.activation_bytes().min(plain.reserved() + ordered.reserved());
         Ok(Supply {

@@ -147,7 +147,8 @@ fn play(gpu: &'static Gpu, seed: u64) {
             99 if held.iter().all(|(id, _)| *id != next) => {
                 let size = 4 * rng.usize(1..MIB);
                 let (source, tag) = network.source(size);
-                network.weights[next] = Block::of(gpu.redeclare_weight(network.model, next, &source, None).unwrap(), size, tag);
+                network.weights[next] =
+                    Block::of(gpu.redeclare_weight(network.model, next, &source, None).unwrap(), size, tag);
             }
             _ => {}
         }

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 from on_gpu import PROGRAMS, both_ways, under_vramp
-from support import COMMAND, LIBRARY, MIB, ROOT, compile_c, output, tool
+from support import COMMAND, LIBRARY, MIB, ROOT, compile_c, compile_cpp, output, tool
 
 
 @pytest.mark.parametrize("default_stream", ["legacy", "per-thread"])
@@ -36,3 +36,8 @@ def test_the_demo_uses_the_gpu():
 def test_the_examples_verify_their_bytes(tmp_path):
     assert output(compile_c(ROOT / "examples" / "page_weights.c", tmp_path / "example"))
     assert output(sys.executable, ROOT / "examples" / "page_weights.py", VRAMP_LIBRARY=LIBRARY)
+
+
+def test_the_engine_streams_a_model_from_a_file(tmp_path):
+    engine = compile_cpp(ROOT / "examples" / "stream_engine.cpp", tmp_path / "engine")
+    assert output(engine, tmp_path / "weights").endswith("0 weights not prefetched\n")

@@ -69,6 +69,13 @@ def compile_c(source, program, *options):
     return program
 
 
+def compile_cpp(source, program):
+    libraries = [f"-L{BUILD}", f"-Wl,-rpath,{BUILD}", "-lvramp", "-ldl"]
+    strict = ["-std=c++17", "-Wall", "-Wextra", "-Werror"]
+    output(tool("c++"), "-O1", *strict, f"-I{HEADER.parent}", source, *libraries, "-o", program)
+    return program
+
+
 def install(folder, *files):
     """Copies built files to a folder. Links would not do, since the command looks beside its real self."""
     folder.mkdir(parents=True, exist_ok=True)

@@ -14,6 +14,10 @@ FUNCTIONS = dict(re.findall(r"^(?:enum vramp_error_t |const char \*)(vramp_\w+)\
 STRUCTS = {
     "vramp_settings_t": _abi.Settings,
     "vramp_region_options_t": _abi.RegionOptions,
+    "vramp_model_options_t": _abi.ModelOptions,
+    "vramp_source_t": _abi.Source,
+    "vramp_model_stats_t": _stats.STRUCTS[vramp.ModelStats],
+    "vramp_estimate_t": _stats.STRUCTS[vramp.Estimate],
     "vramp_stats_t": _stats.STRUCTS[vramp.Stats],
     "vramp_region_stats_t": _stats.STRUCTS[vramp.RegionStats],
     "vramp_graph_stats_t": _stats.STRUCTS[vramp.GraphStats],

@@ -5,7 +5,7 @@ import re
 import sys
 
 import pytest
-from support import COMMAND, MIB, ROOT, SIMULATOR, compile_c, output, python, run, simulated
+from support import COMMAND, MIB, ROOT, SIMULATOR, compile_c, compile_cpp, output, python, run, simulated
 
 
 @pytest.mark.parametrize("language", ["c", "py"])
@@ -23,6 +23,15 @@ def test_an_example_pages_weights_and_replays_allocations(language, tmp_path):
     assert device["faults"] > device["misses"] > 0
     assert device["peak_held_bytes"] <= 128 * MIB
     assert device["live_allocations"] == device["weight_bytes"] == 0
+
+
+def test_the_engine_streams_a_model_from_a_file(tmp_path):
+    engine = compile_cpp(ROOT / "examples" / "stream_engine.cpp", tmp_path / "engine")
+    printed = output(engine, tmp_path / "weights", LD_PRELOAD=SIMULATOR, VRAMP_STATS=tmp_path / "stats.json")
+    copied, late = map(int, re.findall(r"verified: copied (\d+) MiB, (\d+) weights", printed)[-1])
+    assert 128 <= copied < 170 and late == 0
+    (device,) = json.loads((tmp_path / "stats.json").read_text())["devices"]
+    assert device["peak_held_bytes"] <= (64 + 2) * MIB
 
 
 def test_the_demo_pages_a_model_larger_than_the_cap(tmp_path):

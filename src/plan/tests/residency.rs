@@ -10,7 +10,7 @@ fn equal_weights() -> Model {
 #[test]
 fn tied_weights_stay() {
     let model = Model { order: (0..40).chain([0]).map(|id| [id]).collect(), ..equal_weights() };
-    assert_eq!(model.streamed_pages(&plan(&model.problem(300 * PAGE)).unwrap(), 0), []);
+    assert!(model.streamed_pages(&plan(&model.problem(300 * PAGE)).unwrap(), 0).is_empty());
 }
 
 #[test]

@@ -7,6 +7,7 @@ const STEPS_BETWEEN_REVIEWS: u64 = 32;
 const GRAIN: usize = 16 * MIB;
 /// A new plan remaps most of what is streamed, so a smaller gain is not worth it.
 const LEAST_GAIN: usize = 96 * MIB;
+const MOST_TAKEN_FOR_A_RING: usize = 512 * MIB;
 const MOST_PATIENCE: u64 = 64;
 
 /// What the device could give a model now.
@@ -68,7 +69,8 @@ impl Budget {
     /// What a plan may count on. Models that take turns each keep what they have, and a `greedy` one takes it all.
     pub fn offer(&self, supply: Supply, pass: usize, greedy: bool) -> usize {
         let runs_alone = self.steps - self.turn_began_at > (pass as u64).saturating_mul(self.patience.max(1));
-        let for_a_ring = (512 * MIB).saturating_sub(supply.plain + supply.idle);
+        let fair_ring = MOST_TAKEN_FOR_A_RING.min((supply.plain + supply.idle + supply.rivals) / 4);
+        let for_a_ring = fair_ring.saturating_sub(supply.plain + supply.idle);
         let taken = if greedy || runs_alone { supply.rivals } else { supply.rivals.min(for_a_ring) };
         let offered = (supply.plain + supply.idle + taken).saturating_sub(self.margin) / GRAIN * GRAIN;
         offered.min(self.limit.unwrap_or(usize::MAX))
@@ -84,7 +86,8 @@ impl Budget {
     }
 
     pub fn is_worth_growing(&self, offered: usize, pass: usize) -> bool {
-        offered >= self.planned + LEAST_GAIN.max(self.planned / 32) && self.passes_since_plan(pass) >= self.patience.max(1)
+        offered >= self.planned + LEAST_GAIN.max(self.planned / 32)
+            && self.passes_since_plan(pass) >= self.patience.max(1)
     }
 
     pub fn note_plan(&mut self, budget: usize) {

@@ -60,7 +60,9 @@ impl Catalog {
     }
 
     pub fn check(&self, ids: &[usize]) -> Result<()> {
-        let unknown = |id| ErrorKind::InvalidArgument.because(format!("there is no weight {id}; the model has {}", self.weights.len()));
+        let unknown = |id| {
+            ErrorKind::InvalidArgument.because(format!("there is no weight {id}; the model has {}", self.weights.len()))
+        };
         ids.iter().find(|id| **id >= self.weights.len()).map(unknown).map_or(Ok(()), Err)
     }
 
@@ -68,13 +70,19 @@ impl Catalog {
         let (wanted, capacity) = (Bytes(size), Bytes(self.capacity));
         match offset {
             _ if size == 0 => Err(ErrorKind::InvalidArgument.because("a weight cannot be empty")),
-            Some(offset) if offset.checked_add(size).is_some_and(|end| self.free.take_exactly(offset..end)) => Ok(offset),
-            Some(offset) => Err(ErrorKind::InvalidArgument
-                .because(format!("{wanted} at offset {offset} overlaps a weight or passes the capacity of {capacity}"))),
+            Some(offset) if offset.checked_add(size).is_some_and(|end| self.free.take_exactly(offset..end)) => {
+                Ok(offset)
+            }
+            Some(offset) => Err(ErrorKind::InvalidArgument.because(format!(
+                "{wanted} at offset {offset} overlaps a weight or passes the capacity of {capacity}"
+            ))),
             None => {
                 // A weight with pages to itself is the easiest to stream, and smaller ones fill the gaps.
                 let alignment = if size.is_multiple_of(self.page_size) { self.page_size } else { ALIGNMENT };
-                let full = || ErrorKind::OutOfAddresses.because(format!("{wanted} more does not fit in the model's capacity of {capacity}"));
+                let full = || {
+                    ErrorKind::OutOfAddresses
+                        .because(format!("{wanted} more does not fit in the model's capacity of {capacity}"))
+                };
                 let taken = self.free.take(size, alignment).or_else(|| self.free.take(size, ALIGNMENT));
                 taken.map(|range| range.start).ok_or_else(full)
             }
@@ -88,7 +96,15 @@ impl Catalog {
         let (offset, id, source) = (self.place(source.len(), offset)?, self.weights.len(), source.clone());
         self.by_offset.insert(offset, id);
         self.bytes += source.len();
-        self.weights.push(Weight { offset, source, holds: 0, stale: Stale::All, loaded: None, last_use: Marks::default(), due: 0 });
+        self.weights.push(Weight {
+            offset,
+            source,
+            holds: 0,
+            stale: Stale::All,
+            loaded: None,
+            last_use: Marks::default(),
+            due: 0,
+        });
         Ok(id)
     }
 
@@ -97,7 +113,8 @@ impl Catalog {
         let old = self.weights[id].range();
         self.free.put(old.clone(), |_| false);
         let in_place = self.place(source.len(), offset.or(Some(old.start)));
-        let placed = in_place.or_else(|error| if offset.is_some() { Err(error) } else { self.place(source.len(), None) });
+        let placed =
+            in_place.or_else(|error| if offset.is_some() { Err(error) } else { self.place(source.len(), None) });
         let offset = placed.inspect_err(|_| _ = self.free.take_exactly(old.clone()))?;
         self.by_offset.remove(&old.start);
         self.by_offset.insert(offset, id);

@@ -67,19 +67,26 @@ impl Meter {
             return;
         }
         let driver = self.driver;
-        let between = |start, end| driver.elapsed_seconds(start, end).ok().map(|seconds| f64::from(seconds).max(0.0));
-        let length = |span: &Span| between(span.start, span.end).and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+        let between = |start, end| driver.elapsed_seconds(start, end).ok().map(|seconds| seconds.max(0.0));
+        let length =
+            |span: &Span| between(span.start, span.end).and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
         let read_all = || -> DriverResult {
-            while let Some((time, span)) = self.copies.front().and_then(length).and_then(|time| Some((time, self.copies.pop_front()?))) {
+            while let Some((time, span)) =
+                self.copies.front().and_then(length).and_then(|time| Some((time, self.copies.pop_front()?)))
+            {
                 readings.link_busy += time;
                 readings.measured_bytes += span.subject;
                 self.spare.extend([span.start, span.end]);
             }
-            while let Some((time, span)) = self.waits.front().and_then(length).and_then(|time| Some((time, self.waits.pop_front()?))) {
+            while let Some((time, span)) =
+                self.waits.front().and_then(length).and_then(|time| Some((time, self.waits.pop_front()?)))
+            {
                 readings.compute_wait += time;
                 let (start, step) = (span.start, span.subject);
                 if let Some(earlier) = self.last_wait.replace(span) {
-                    between(earlier.end, start).into_iter().for_each(|seconds| computed(earlier.subject, step, seconds));
+                    between(earlier.end, start)
+                        .into_iter()
+                        .for_each(|seconds| computed(earlier.subject, step, seconds));
                     self.spare.extend([earlier.start, earlier.end]);
                 }
             }
@@ -91,6 +98,9 @@ impl Meter {
     /// Not for a meter whose context has gone.
     pub fn destroy(self) {
         let spans = self.copies.iter().chain(&self.waits).chain(&self.last_wait);
-        spans.flat_map(|span| [span.start, span.end]).chain(self.spare).for_each(|event| _ = self.driver.destroy_event(event));
+        spans
+            .flat_map(|span| [span.start, span.end])
+            .chain(self.spare)
+            .for_each(|event| _ = self.driver.destroy_event(event));
     }
 }

@@ -240,7 +240,13 @@ impl Model {
     }
 
     /// Puts memory under a held weight, or with no urgency only under its resident pages. A prefetch can be told no.
-    pub fn prepare(&mut self, arena: &mut Arena, id: usize, urgency: Option<Urgency>, claim: Claim) -> Result<bool, Need> {
+    pub fn prepare(
+        &mut self,
+        arena: &mut Arena,
+        id: usize,
+        urgency: Option<Urgency>,
+        claim: Claim,
+    ) -> Result<bool, Need> {
         let Self { paging, catalog, schedule, .. } = self;
         match urgency {
             Some(urgency) => paging.prepare(arena, catalog, id, urgency, schedule.turn(), claim),
@@ -261,7 +267,11 @@ impl Model {
     pub fn clear_hazards(&mut self, arena: &mut Arena, ids: &[usize]) -> Marks {
         let Some(Link { key, queue, .. }) = self.link else { return Marks::default() };
         ids.iter().for_each(|id| self.paging.hazards.merge(&self.catalog.weights[*id].last_use));
-        let left = self.paging.hazards.iter().filter(|mark| mark.queue != queue && !arena.timeline.make_wait(key.stream, *mark));
+        let left = self
+            .paging
+            .hazards
+            .iter()
+            .filter(|mark| mark.queue != queue && !arena.timeline.make_wait(key.stream, *mark));
         self.paging.hazards = left.collect();
         self.paging.hazards.clone()
     }
@@ -274,7 +284,8 @@ impl Model {
             let mut first = pages.start;
             while first < pages.end {
                 let streamed = !self.paging.is_resident(first);
-                let end = (first..pages.end).find(|page| self.paging.is_resident(*page) == streamed).unwrap_or(pages.end);
+                let end =
+                    (first..pages.end).find(|page| self.paging.is_resident(*page) == streamed).unwrap_or(pages.end);
                 let bytes = weight.offset.max(first * page_size)..weight.range().end.min(end * page_size);
                 first = end;
                 if (streamed && !with_streamed) || (!streamed && weight.stale != Stale::All) {
@@ -282,7 +293,9 @@ impl Model {
                 }
                 let address = self.paging.addresses.start + bytes.start;
                 let source = weight.source.slice(bytes.start - weight.offset..bytes.end - weight.offset);
-                let adjacent = pieces.last_mut().filter(|last| (last.address + last.source.len(), last.streamed) == (address, streamed));
+                let adjacent = pieces
+                    .last_mut()
+                    .filter(|last| (last.address + last.source.len(), last.streamed) == (address, streamed));
                 match adjacent.and_then(|last| Some((last.source.join(&source)?, last))) {
                     Some((joined, last)) => last.source = joined,
                     None => pieces.push(Piece { address, source, streamed }),
@@ -319,7 +332,10 @@ impl Model {
     /// Makes a stream wait for a copy. If that cannot be done, the host must wait instead.
     pub fn follow(&mut self, arena: &mut Arena, stream: Stream, queue: QueueId, copy: Mark) -> bool {
         let closings = arena.timeline.closings();
-        if self.followed.is_some_and(|(follower, then, mark)| (follower, then) == (queue, closings) && mark.epoch >= copy.epoch) {
+        if self
+            .followed
+            .is_some_and(|(follower, then, mark)| (follower, then) == (queue, closings) && mark.epoch >= copy.epoch)
+        {
             return true;
         }
         let Some(Link { meter, .. }) = &mut self.link else { return false };

@@ -53,7 +53,20 @@ pub struct Paging {
 impl Paging {
     pub fn new(addresses: Range<usize>, page_size: usize) -> Self {
         let (actual, wanted, extents, slots, hazards) = Default::default();
-        Self { addresses, page_size, actual, wanted, extents, resident_pages: 0, slots, wanted_slots: 0, rover: 0, hazards, squeezed: false, remaps: 0 }
+        Self {
+            addresses,
+            page_size,
+            actual,
+            wanted,
+            extents,
+            resident_pages: 0,
+            slots,
+            wanted_slots: 0,
+            rover: 0,
+            hazards,
+            squeezed: false,
+            remaps: 0,
+        }
     }
 
     pub fn resident_bytes(&self) -> usize {
@@ -120,7 +133,9 @@ impl Paging {
     }
 
     fn trim_ring(&mut self, arena: &mut Arena, keep: usize) {
-        while self.slots.len() > keep && let Some(slot) = self.slots.pop_if(|slot| slot.aliases == 0) {
+        while self.slots.len() > keep
+            && let Some(slot) = self.slots.pop_if(|slot| slot.aliases == 0)
+        {
             arena.pool_page(slot.page);
         }
     }
@@ -137,7 +152,9 @@ impl Paging {
     /// Moves at least `bytes` of resident pages to the arena's pool if it can, and says how many it moved.
     pub fn evict_extents(&mut self, arena: &mut Arena, catalog: &mut Catalog, bytes: usize) -> usize {
         let mut evicted = 0;
-        while evicted < bytes && let Some(pages) = { self.idle_extents(catalog).next() } {
+        while evicted < bytes
+            && let Some(pages) = { self.idle_extents(catalog).next() }
+        {
             evicted += pages.len() * self.page_size;
             self.wanted[pages.clone()].fill(Placement::Unused);
             self.drop_extent(arena, catalog, pages);
@@ -177,12 +194,22 @@ impl Paging {
     }
 
     /// Puts memory under every page of a weight that is held. Only a prefetch can be told no.
-    pub fn prepare(&mut self, arena: &mut Arena, catalog: &mut Catalog, id: usize, urgency: Urgency, turn: u64, claim: Claim) -> Result<bool, Need> {
+    pub fn prepare(
+        &mut self,
+        arena: &mut Arena,
+        catalog: &mut Catalog,
+        id: usize,
+        urgency: Urgency,
+        turn: u64,
+        claim: Claim,
+    ) -> Result<bool, Need> {
         self.back(arena, catalog, catalog.pages_of(id), claim)?;
         let mut unmapped = Vec::new();
         for page in catalog.pages_of(id) {
             if !self.is_resident(page) {
-                let Some(slot) = self.choose_slot(arena, catalog, page, urgency, turn, claim)? else { return Ok(false) };
+                let Some(slot) = self.choose_slot(arena, catalog, page, urgency, turn, claim)? else {
+                    return Ok(false);
+                };
                 self.occupy(arena, catalog, slot, page);
                 unmapped.extend((self.actual[page] == Placement::Unused).then_some((page, slot)));
             }
@@ -200,12 +227,20 @@ impl Paging {
     }
 
     /// Gives memory of their own to the pages that are to have it. Nothing is evicted for that: they can stream instead.
-    pub fn back(&mut self, arena: &mut Arena, catalog: &mut Catalog, pages: Range<usize>, claim: Claim) -> Result<(), Need> {
+    pub fn back(
+        &mut self,
+        arena: &mut Arena,
+        catalog: &mut Catalog,
+        pages: Range<usize>,
+        claim: Claim,
+    ) -> Result<(), Need> {
         let is_lacking = |page: &usize| self.is_wanted_resident(*page) && self.actual[*page] == Placement::Unused;
         let mut runs: Vec<Range<usize>> = Vec::new();
         for first in pages.filter(is_lacking) {
             if runs.last().is_none_or(|run| run.end <= first) {
-                runs.push(first..first + (first..).take(arena.large_page() / self.page_size).take_while(is_lacking).count());
+                runs.push(
+                    first..first + (first..).take(arena.large_page() / self.page_size).take_while(is_lacking).count(),
+                );
             }
         }
         if runs.is_empty() {
@@ -230,14 +265,28 @@ impl Paging {
         Ok(())
     }
 
-    fn choose_slot(&mut self, arena: &mut Arena, catalog: &Catalog, page: usize, urgency: Urgency, turn: u64, claim: Claim) -> Result<Option<usize>, Need> {
+    fn choose_slot(
+        &mut self,
+        arena: &mut Arena,
+        catalog: &Catalog,
+        page: usize,
+        urgency: Urgency,
+        turn: u64,
+        claim: Claim,
+    ) -> Result<Option<usize>, Need> {
         let is_prefetch = urgency == Urgency::Prefetch;
-        let planned = self.planned_slot(page).filter(|slot| self.is_open(catalog, *slot, page, if is_prefetch { turn } else { u64::MAX }));
+        let planned = self
+            .planned_slot(page)
+            .filter(|slot| self.is_open(catalog, *slot, page, if is_prefetch { turn } else { u64::MAX }));
         let slot = match planned {
             Some(slot) => slot,
             None if is_prefetch => return Ok(None),
             None => {
-                let in_turn = |turn| (0..self.slots.len()).map(|step| (self.rover + step) % self.slots.len()).find(|slot| self.is_open(catalog, *slot, page, turn));
+                let in_turn = |turn| {
+                    (0..self.slots.len())
+                        .map(|step| (self.rover + step) % self.slots.len())
+                        .find(|slot| self.is_open(catalog, *slot, page, turn))
+                };
                 let slot = in_turn(turn).or_else(|| in_turn(u64::MAX)).unwrap_or(self.slots.len());
                 (self.rover, self.remaps) = (slot + 1, self.remaps + 1);
                 slot

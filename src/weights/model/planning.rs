@@ -84,8 +84,10 @@ impl Model {
         // Each position is the one after its step. The time between two waits is shared out by size.
         link.meter.read(readings, |from, to, seconds| {
             if is_timing && from.max(to) < order.len() {
-                let steps = (0..(to + order.len() - from) % order.len()).map(|step| (from + step + order.len() - 1) % order.len());
-                let size = |step| order.step(step).iter().map(|id| catalog.weights[*id].source.len() as f64).sum::<f64>();
+                let steps = (0..(to + order.len() - from) % order.len())
+                    .map(|step| (from + step + order.len() - 1) % order.len());
+                let size =
+                    |step| order.step(step).iter().map(|id| catalog.weights[*id].source.len() as f64).sum::<f64>();
                 let total = steps.clone().map(size).sum::<f64>().max(1.0);
                 steps.for_each(|step| seen[step] = seen[step].min(seconds * size(step) / total));
             }
@@ -102,11 +104,8 @@ impl Model {
         let describe = |weight: &super::catalog::Weight| plan::Weight {
             offset: weight.offset,
             size: weight.source.len(),
-            source: match (weight.source.is_file(), weight.source.is_locked()) {
-                (true, _) => SourceKind::File,
-                (_, true) => SourceKind::Locked,
-                _ => SourceKind::Pageable,
-            },
+            // Host memory is page-locked as soon as it streams.
+            source: if weight.source.is_file() { SourceKind::File } else { SourceKind::Locked },
         };
         let weights: Vec<_> = self.catalog.weights.iter().map(describe).collect();
         let step_seconds = self.planning.step_seconds.as_deref().unwrap_or_default();
@@ -125,7 +124,13 @@ impl Model {
     }
 
     /// Zero for either figure stands for what has been measured.
-    pub fn estimate(&mut self, budget: Option<usize>, supply: Supply, compute_seconds: f64, link: f64) -> Result<Estimate> {
+    pub fn estimate(
+        &mut self,
+        budget: Option<usize>,
+        supply: Supply,
+        compute_seconds: f64,
+        link: f64,
+    ) -> Result<Estimate> {
         let budget = budget.unwrap_or(self.budget.offer(supply, self.pass(), true));
         self.with_problem(budget, |mut problem, _| {
             if compute_seconds > 0.0 {
@@ -162,9 +167,12 @@ impl Model {
         if 10 * seen.iter().filter(|seconds| seconds.is_finite()).count() < 9 * self.pass() {
             return false;
         }
-        self.planning.step_seconds = Some(seen.iter().map(|seconds| if seconds.is_finite() { *seconds } else { 0.0 }).collect());
+        self.planning.step_seconds =
+            Some(seen.iter().map(|seconds| if seconds.is_finite() { *seconds } else { 0.0 }).collect());
         self.with_problem(self.budget.planned, |problem, cache| {
-            cache.plan(&problem).is_ok_and(|timed| plan::seconds(&problem, &plan) > LEAST_SPEED_UP * plan::seconds(&problem, &timed))
+            cache
+                .plan(&problem)
+                .is_ok_and(|timed| plan::seconds(&problem, &plan) > LEAST_SPEED_UP * plan::seconds(&problem, &timed))
         })
     }
 
@@ -177,7 +185,8 @@ impl Model {
             let Estimate { resident_bytes, ring_bytes, least_budget, .. } = plan.estimate;
             let is_short = supply.plain < resident_bytes + ring_bytes && self.budget.planned > least_budget;
             let offered = self.budget.offer(supply, pass, greedy);
-            let can_grow = plan.ring_pages > 0 && (self.budget.is_worth_growing(offered, pass) || (greedy && offered > self.budget.planned));
+            let can_grow = plan.ring_pages > 0
+                && (self.budget.is_worth_growing(offered, pass) || (greedy && offered > self.budget.planned));
             if self.paging.squeezed || is_short {
                 self.budget.note_squeeze(pass);
             } else if !can_grow && !has_timings {

@@ -43,7 +43,8 @@ impl Schedule {
 
     /// An empty order goes back to learning.
     pub fn declare(&mut self, order: Order) {
-        (self.origin, self.history) = (if order.is_empty() { Origin::Assumed } else { Origin::Declared }, History::default());
+        (self.origin, self.history) =
+            (if order.is_empty() { Origin::Assumed } else { Origin::Declared }, History::default());
         self.set(order);
     }
 
@@ -82,7 +83,9 @@ impl Schedule {
     /// Moves past the step that uses this weight next, if the order has one.
     pub fn advance(&mut self, weight: usize) {
         let (uses, length) = (&self.uses[weight], self.order.len());
-        let Some(&found) = uses.get(uses.partition_point(|step| *step < self.position)).or(uses.first()) else { return };
+        let Some(&found) = uses.get(uses.partition_point(|step| *step < self.position)).or(uses.first()) else {
+            return;
+        };
         // The weights of one step may be acquired one at a time.
         if found != self.position && uses.binary_search(&((self.position + length - 1) % length)).is_ok() {
             return;
@@ -94,7 +97,8 @@ impl Schedule {
 
     /// The steps of the next segment to prefetch, unless the prefetch is a whole pass ahead.
     pub fn next_segment(&self) -> Option<Range<usize>> {
-        let first = (self.position + self.ahead).checked_rem(self.order.len()).filter(|_| self.ahead < self.order.len())?;
+        let first =
+            (self.position + self.ahead).checked_rem(self.order.len()).filter(|_| self.ahead < self.order.len())?;
         self.segment_ends.get(self.segment_ends.partition_point(|end| *end <= first)).map(|end| first..*end)
     }
 
