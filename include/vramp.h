@@ -19,6 +19,16 @@
 #define VRAMP_GRAPH_STRICT 1
 
 /**
+ * Leaves a weight's offset to vramp.
+ */
+#define VRAMP_ANY_OFFSET 18446744073709551615ull
+
+/**
+ * The most weights, counting repeats, that an order can name.
+ */
+#define VRAMP_MAX_ORDER 16777216
+
+/**
  * The signature of a fault that found no room.
  */
 #define VRAMP_MISS 0
@@ -37,6 +47,8 @@
 #define VRAMP_PAGE_RESIDENT 1
 
 #define VRAMP_PAGE_PINNED 2
+
+#define MOST_WEIGHTS (1 << 20)
 
 /**
  * The outcome of a call. The numbers never change, and later versions may add more.
@@ -70,7 +82,7 @@ typedef enum vramp_error_t {
      */
     VRAMP_ERROR_DRIVER = 8,
     /**
-     * No fault of exactly this range is pinned.
+     * No fault of exactly this range is pinned, or the weight is not acquired.
      */
     VRAMP_ERROR_NOT_PINNED = 9,
     /**
@@ -116,6 +128,11 @@ typedef struct vramp_file_t vramp_file_t;
  * Remembers the stream-ordered allocations of each scope, and replays them at the same addresses.
  */
 typedef struct vramp_graph_t vramp_graph_t;
+
+/**
+ * Read-only weights with sources. vramp keeps resident as many as fit, and streams the rest ahead of their use.
+ */
+typedef struct vramp_model_t vramp_model_t;
 
 /**
  * Reserved addresses for one model's weights, backed a page at a time.
@@ -187,6 +204,137 @@ typedef struct vramp_graph_stats_t {
      */
     size_t depth;
 } vramp_graph_stats_t;
+
+typedef struct vramp_model_options_t {
+    /**
+     * Set this to the size of the struct.
+     */
+    size_t struct_size;
+    /**
+     * The most device memory that the model may plan for. Zero is whatever the cap and the headroom leave.
+     */
+    size_t budget;
+    /**
+     * The part of the budget to leave for activations. With zero, vramp sees what they take and adapts.
+     */
+    size_t activation_bytes;
+} vramp_model_options_t;
+
+/**
+ * Where a weight's bytes come from. Set either `host` or `path`.
+ */
+typedef struct vramp_source_t {
+    /**
+     * Set this to the size of the struct.
+     */
+    size_t struct_size;
+    /**
+     * It must stay valid and unchanged until the weight is declared again or the model is destroyed.
+     */
+    const void *host;
+    /**
+     * The file is opened at once, and stays open as long.
+     */
+    const char *path;
+    uint64_t file_offset;
+} vramp_source_t;
+
+/**
+ * A weight's number. Each model counts from zero, in the order of declaration.
+ */
+typedef size_t vramp_weight_t;
+
+/**
+ * A device address, like `CUdeviceptr`.
+ */
+typedef uint64_t vramp_address_t;
+
+/**
+ * What a plan would do.
+ */
+typedef struct vramp_estimate_t {
+    /**
+     * Set this to the size of the struct before the call.
+     */
+    size_t struct_size;
+    /**
+     * The smallest budget that would work at all.
+     */
+    size_t least_budget;
+    size_t resident_bytes;
+    size_t ring_bytes;
+    /**
+     * Copied in each pass. Zero means that the model fits.
+     */
+    size_t streamed_bytes;
+    /**
+     * Host memory that the sources occupy. Files take none.
+     */
+    size_t host_bytes;
+    /**
+     * File bytes that are read again in each pass, and so should fit in the page cache.
+     */
+    size_t page_cache_bytes;
+    /**
+     * One pass, once the resident weights are loaded.
+     */
+    uint64_t pass_ns;
+} vramp_estimate_t;
+
+/**
+ * A model's figures since it was made.
+ */
+typedef struct vramp_model_stats_t {
+    /**
+     * Set this to the size of the struct before the call.
+     */
+    size_t struct_size;
+    /**
+     * The device address of offset zero. It never changes.
+     */
+    size_t base;
+    size_t weights;
+    size_t weight_bytes;
+    /**
+     * The memory that the present plan was made for. Zero before the first.
+     */
+    size_t budget;
+    size_t resident_bytes;
+    size_t ring_bytes;
+    /**
+     * What the present plan copies in each pass. Zero when everything fits.
+     */
+    size_t planned_stream_bytes;
+    uint64_t acquires;
+    /**
+     * Acquires that found a weight not prefetched.
+     */
+    uint64_t demand_loads;
+    /**
+     * Plans computed. One that was found in the cache does not count.
+     */
+    uint64_t plans;
+    /**
+     * Pages that had to leave their planned slot, or had none.
+     */
+    uint64_t remaps;
+    /**
+     * Memory that was taken for other allocations.
+     */
+    size_t evicted_bytes;
+    /**
+     * Everything copied to the device, resident weights included.
+     */
+    size_t streamed_bytes;
+    /**
+     * How long those copies took, as far as they have finished.
+     */
+    uint64_t link_busy_ns;
+    /**
+     * How long the acquiring streams stood waiting for them.
+     */
+    uint64_t compute_wait_ns;
+} vramp_model_stats_t;
 
 /**
  * Settings for `vramp_init`. Each is text as on the command line ("8G", "80%", "0=8G,1=20G"), or null for no change.
@@ -352,11 +500,6 @@ typedef struct vramp_region_stats_t {
     size_t limit;
 } vramp_region_stats_t;
 
-/**
- * A device address, like `CUdeviceptr`.
- */
-typedef uint64_t vramp_address_t;
-
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -417,6 +560,92 @@ enum vramp_error_t vramp_graph_abort(struct vramp_graph_t *graph);
 enum vramp_error_t vramp_graph_reset(struct vramp_graph_t *graph);
 
 enum vramp_error_t vramp_graph_stats(struct vramp_graph_t *graph, struct vramp_graph_stats_t *stats);
+
+/**
+ * Reserves `capacity` bytes of addresses and no memory. `options` may be null.
+ */
+enum vramp_error_t vramp_model_create(int device,
+                                      size_t capacity,
+                                      const struct vramp_model_options_t *options,
+                                      struct vramp_model_t **model);
+
+/**
+ * Waits for the work that uses the model, then drops every weight, acquired or not, and lets go of the sources.
+ */
+enum vramp_error_t vramp_model_destroy(struct vramp_model_t *model);
+
+/**
+ * Adds a weight at `offset` from the model's base, or at `VRAMP_ANY_OFFSET`, and loads nothing. Either output may be
+ * null. A model has 1,048,576 weights at most.
+ */
+enum vramp_error_t vramp_model_declare(struct vramp_model_t *model,
+                                       size_t size,
+                                       const struct vramp_source_t *source,
+                                       uint64_t offset,
+                                       vramp_weight_t *weight,
+                                       vramp_address_t *address);
+
+/**
+ * Gives a weight that is not acquired another source or size, after waiting for its last use. With
+ * `VRAMP_ANY_OFFSET` it moves only if it no longer fits. No other weight moves. `address` may be null.
+ */
+enum vramp_error_t vramp_model_redeclare(struct vramp_model_t *model,
+                                         vramp_weight_t weight,
+                                         size_t size,
+                                         const struct vramp_source_t *source,
+                                         uint64_t offset,
+                                         vramp_address_t *address);
+
+/**
+ * Declares the steps of a pass. `weights` lists them one after another, and `step_sizes` says how many weights each
+ * has; null means one each. With no steps, the order is learned from the acquires, which is the default.
+ */
+enum vramp_error_t vramp_model_set_order(struct vramp_model_t *model,
+                                         const vramp_weight_t *weights,
+                                         const size_t *step_sizes,
+                                         size_t step_count);
+
+/**
+ * Changes the budget, and plans for it at once. Zero removes it. One that is too small is refused with
+ * `VRAMP_ERROR_OUT_OF_MEMORY`, and the message gives the smallest that would work.
+ */
+enum vramp_error_t vramp_model_set_budget(struct vramp_model_t *model, size_t budget);
+
+/**
+ * Says whether the model would fit and how fast it would run, and loads nothing. `compute_seconds` is for a pass with
+ * every weight resident. For each input, zero stands for what the model would get or has measured.
+ */
+enum vramp_error_t vramp_model_estimate(struct vramp_model_t *model,
+                                        size_t budget,
+                                        double compute_seconds,
+                                        double link_bytes_per_second,
+                                        struct vramp_estimate_t *estimate);
+
+/**
+ * Loads about `most_bytes` of the weights that will stay resident, taking memory from idle models, and waits for
+ * them. `remaining`, which may be null, receives how much is left. Without this call, the first pass loads them.
+ */
+enum vramp_error_t vramp_model_load(struct vramp_model_t *model, size_t most_bytes, size_t *remaining);
+
+/**
+ * One step: the weights hold their bytes for the work queued on `stream` from now until they are released. Outside
+ * that, an address may show another weight. Acquires nest. During a capture it succeeds only for weights that are
+ * acquired already; keep those for as long as the CUDA graph lives.
+ */
+enum vramp_error_t vramp_model_acquire(struct vramp_model_t *model,
+                                       const vramp_weight_t *weights,
+                                       size_t count,
+                                       vramp_stream_t stream);
+
+/**
+ * Undoes one acquire of each weight. The work on them need only be queued, on `stream`.
+ */
+enum vramp_error_t vramp_model_release(struct vramp_model_t *model,
+                                       const vramp_weight_t *weights,
+                                       size_t count,
+                                       vramp_stream_t stream);
+
+enum vramp_error_t vramp_model_stats(struct vramp_model_t *model, struct vramp_model_stats_t *stats);
 
 /**
  * The library's version, such as "0.1.0".

@@ -16,7 +16,8 @@ from vramp import _abi, _library, _stats
 SIZE = 8 * MIB
 HUGE = 2**64 - 1
 UNTOUCHED = 0x5A
-KINDS = ("region", "scratch", "graph")
+KINDS = ("region", "scratch", "graph", "model")
+HOST_BYTES = ctypes.create_string_buffer(MIB)
 
 
 def parameter(good, **others):
@@ -63,7 +64,7 @@ def from_the_future(struct):
     return sized(struct, sizeof(struct) + 8, tail=1)
 
 
-REGION, SCRATCH, GRAPH = map(handle, KINDS)
+REGION, SCRATCH, GRAPH, MODEL = map(handle, KINDS)
 NO_SUCH_DEVICES = [-1, 2, 64, 2**31 - 1, -(2**31)]
 DEVICE = parameter(0, INVALID_ARGUMENT=NO_SUCH_DEVICES, NO_CONTEXT=[1])
 RESERVATION = parameter(SIZE, INVALID_ARGUMENT=[0], LIMIT_EXCEEDED=[2**63, HUGE])
@@ -73,8 +74,69 @@ ANY_AMOUNT = parameter(MIB, OK=[0, 2**63, HUGE])
 OFFSET = parameter(0, INVALID_ARGUMENT=[SIZE, SIZE - MIB + 1, HUGE - MIB + 1, HUGE])
 LENGTH = parameter(MIB, INVALID_ARGUMENT=[0, SIZE + 1, HUGE])
 BAD_AMOUNTS = [b"", b"lots", b"-1G", b"101%", b"99999999999999999999G", b"\xff"]
+SOURCE = parameter(
+    sized(_abi.Source, host=ctypes.addressof(HOST_BYTES)),
+    INVALID_ARGUMENT=[None, *wrong_sizes(_abi.Source), sized(_abi.Source), sized(_abi.Source, host=8, path=b"both")],
+    FILE=[sized(_abi.Source, path=b"/no/such/file")],
+    UNSUPPORTED=[from_the_future(_abi.Source)],
+)
+WEIGHT_SIZE = parameter(MIB, INVALID_ARGUMENT=[0, HUGE], OUT_OF_ADDRESSES=[SIZE + 1])
+WEIGHT_OFFSET = parameter(_abi.ANY_OFFSET, INVALID_ARGUMENT=[0, SIZE, HUGE - 1], OK=[4 * MIB + 1])
+# A model has two weights, and the first is acquired.
+WEIGHTS = parameter((c_size_t * 1)(0), INVALID_ARGUMENT=[None, (c_size_t * 1)(2), (c_size_t * 1)(HUGE)])
+STEP = {"model": MODEL, "weights": WEIGHTS, "count": parameter(1, LIMIT_EXCEEDED=[HUGE], OK=[0]), "stream": STREAM}
+BUDGET = parameter(0, OUT_OF_MEMORY=[1], OK=[SIZE, HUGE])
+FIGURE = parameter(0.0, INVALID_ARGUMENT=[-1.0, float("nan"), float("inf")], OK=[1e-300, 1e300])
 
 CASES = {
+    "vramp_model_create": {
+        "device": DEVICE,
+        "capacity": RESERVATION,
+        "options": parameter(
+            sized(_abi.ModelOptions),
+            INVALID_ARGUMENT=wrong_sizes(_abi.ModelOptions),
+            UNSUPPORTED=[from_the_future(_abi.ModelOptions)],
+            OK=[None],
+        ),
+        "model": required(c_void_p),
+    },
+    "vramp_model_destroy": {"model": MODEL},
+    "vramp_model_declare": {
+        "model": MODEL,
+        "size": WEIGHT_SIZE,
+        "source": SOURCE,
+        "offset": WEIGHT_OFFSET,
+        "weight": optional(c_size_t),
+        "address": optional(c_uint64),
+    },
+    "vramp_model_redeclare": {
+        "model": MODEL,
+        "weight": parameter(1, INVALID_ARGUMENT=[0, 2, HUGE]),
+        "size": WEIGHT_SIZE,
+        "source": SOURCE,
+        "offset": WEIGHT_OFFSET,
+        "address": optional(c_uint64),
+    },
+    "vramp_model_set_order": {
+        "model": MODEL,
+        "weights": WEIGHTS,
+        "step_sizes": parameter(
+            (c_size_t * 1)(1), INVALID_ARGUMENT=[(c_size_t * 1)(0)], LIMIT_EXCEEDED=[(c_size_t * 1)(HUGE)], OK=[None]
+        ),
+        "step_count": parameter(1, LIMIT_EXCEEDED=[HUGE], OK=[0]),
+    },
+    "vramp_model_set_budget": {"model": MODEL, "budget": BUDGET},
+    "vramp_model_estimate": {
+        "model": MODEL,
+        "budget": BUDGET,
+        "compute_seconds": FIGURE,
+        "link_bytes_per_second": FIGURE,
+        "estimate": statistics(vramp.Estimate),
+    },
+    "vramp_model_load": {"model": MODEL, "most_bytes": ANY_AMOUNT, "remaining": optional(c_size_t)},
+    "vramp_model_acquire": STEP,
+    "vramp_model_release": STEP,
+    "vramp_model_stats": {"model": MODEL, "stats": statistics(vramp.ModelStats)},
     "vramp_version": {},
     "vramp_last_error": {},
     "vramp_trim": {},
@@ -160,6 +222,7 @@ def parameters_in_header(function):
 def create(library, kind, stream):
     made = c_void_p()
     arguments = {"region": (0, SIZE, None, made), "scratch": (0, SIZE, made, c_uint64()), "graph": (stream, 0, made)}
+    arguments["model"] = arguments["region"]
     assert getattr(library, f"vramp_{kind}_create")(*arguments[kind]) == 0
     return made.value
 
@@ -176,6 +239,9 @@ def make_objects(library, stream, function):
         assert destroy(library, kind, getattr(objects, f"stale_{kind}")) == 0
         setattr(objects, kind, create(library, kind, stream))
     assert library.vramp_region_fault(objects.region, 0, MIB, c_uint64()) == 0
+    for _ in range(2):
+        assert library.vramp_model_declare(objects.model, MIB, SOURCE.good(objects), _abi.ANY_OFFSET, None, None) == 0
+    assert library.vramp_model_acquire(objects.model, WEIGHTS.good, 1, stream) == 0
     assert function == "vramp_graph_begin" or library.vramp_graph_begin(objects.graph) == 0
     return objects
 
