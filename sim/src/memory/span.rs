@@ -3,6 +3,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::store::Store;
 use crate::error::Result;
@@ -26,6 +27,12 @@ impl Backing {
     fn read(&self, bytes: &mut [u8]) -> Result {
         match *self {
             Self::Stored(ref store, offset) => store.read(offset, bytes)?,
+            // The host may be setting a word that a stream waits on.
+            Self::Process(from) if bytes.len() == 4 && from.is_multiple_of(4) => {
+                // SAFETY: the word is aligned, and valid as the variant says.
+                let word = unsafe { AtomicU32::from_ptr(from as _) }.load(Ordering::Acquire);
+                bytes.copy_from_slice(&word.to_ne_bytes());
+            }
             // SAFETY: the source is valid, as the variant says, and cannot overlap our buffer.
             Self::Process(from) => unsafe { bytes.as_mut_ptr().copy_from_nonoverlapping(from as _, bytes.len()) },
         }
