@@ -1,0 +1,37 @@
+"""All that this package asks of the GPU. The tests put the CPU in its place."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+from .. import Model, Stats, Weight, stats
+from .._arguments import invalid
+
+
+class Backend:
+    def __init__(self, device: torch.device | str | int | None) -> None:
+        chosen = torch.device("cuda" if device is None else device)
+        if chosen.type != "cuda":
+            raise invalid(f"`device` is {chosen}, which is not a CUDA device")
+        self.device = torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
+        # It starts the context, which vramp never does itself.
+        torch.cuda.mem_get_info(self.device)
+        # `torch.cuda.current_stream` builds an object, which costs more than an acquire.
+        self.stream: Callable[[], int] = functools.partial(torch._C._cuda_getCurrentRawStream, self.device.index)
+
+    def open_store(self, capacity: int, budget: int | None, activation_bytes: int = 0) -> Model:
+        return Model(capacity, device=self.device.index, budget=budget, activation_bytes=activation_bytes)
+
+    def storage(self, weight: Weight) -> torch.UntypedStorage:
+        """A new storage object over the weight's addresses."""
+        with torch.cuda.device(self.device):
+            return torch.as_tensor(weight.view(), device=self.device).untyped_storage()
+
+    def stats(self) -> Stats:
+        return stats(self.device.index)
+
+    def free_bytes(self) -> int:
+        return int(torch.cuda.mem_get_info(self.device)[0])

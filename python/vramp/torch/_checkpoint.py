@@ -1,0 +1,171 @@
+"""Finds where each tensor lies in safetensors files, without reading the tensors."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import Error, ErrorCode
+
+# The format's own limit. An index is held to it too.
+LARGEST_HEADER = 100_000_000
+LENGTH_BYTES = 8
+DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "U16": torch.uint16,
+    "I16": torch.int16,
+    "U32": torch.uint32,
+    "I32": torch.int32,
+    "U64": torch.uint64,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+}
+
+
+def bad_file(path: Path, problem: object) -> Error:
+    return Error(ErrorCode.FILE, f"{path}: {problem}")
+
+
+class Shard:
+    """One file, as it was when its header was read."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.size, *_ = self._identity = self._identify()
+        self._mapping: torch.UntypedStorage | None = None
+
+    def _identify(self) -> tuple[int, int, int]:
+        try:
+            status = self.path.stat()
+        except OSError as error:
+            raise bad_file(self.path, error.strerror) from error
+        return status.st_size, status.st_mtime_ns, status.st_ino
+
+    def _check_unchanged(self) -> None:
+        if self._identify() != self._identity:
+            raise bad_file(self.path, "the file has changed since it was opened")
+
+    def read(self, offset: int, size: int) -> bytearray:
+        if offset + size > self.size:
+            raise bad_file(self.path, f"{size} bytes at offset {offset} pass the end of the file, at {self.size}")
+        content = bytearray(size)
+        try:
+            with self.path.open("rb") as file:
+                file.seek(offset)
+                file.readinto(content)
+        except OSError as error:
+            raise bad_file(self.path, f"{error.strerror} at offset {offset}") from error
+        self._check_unchanged()
+        return content
+
+    def map(self, offset: int, size: int) -> torch.UntypedStorage:
+        """A copy-on-write mapping, which takes no memory beyond the page cache."""
+        self._check_unchanged()
+        if self._mapping is None:
+            self._mapping = torch.UntypedStorage.from_file(str(self.path), shared=False, nbytes=self.size)
+        return self._mapping[offset : offset + size]
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    shard: Shard
+    offset: int
+    size: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    def read(self) -> torch.Tensor:
+        if not self.size:
+            return torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        return torch.frombuffer(self.shard.read(self.offset, self.size), dtype=self.dtype).view(self.shape)
+
+    def map(self) -> torch.Tensor:
+        if self.offset % self.dtype.itemsize:
+            return self.read()  # CPU kernels need aligned elements.
+        storage = self.shard.map(self.offset, self.size)
+        return torch.empty(0, dtype=self.dtype, device="cpu").set_(storage, 0, self.shape)
+
+
+def read_entries(location: str | os.PathLike[str]) -> dict[str, Entry]:
+    """The tensors of one file, of the shards that an index names, or of a folder that holds either."""
+    path = Path(location).absolute()
+    if path.is_dir():
+        path = _only_checkpoint_in(path)
+    return _read_index(path) if path.suffix == ".json" else _read_header(Shard(path))
+
+
+def _only_checkpoint_in(folder: Path) -> Path:
+    found = sorted(folder.glob("*.safetensors.index.json")) or sorted(folder.glob("*.safetensors"))
+    # A variant such as model.fp16.safetensors is used only when it is named or alone.
+    found = [path for path in found if path.name.partition(".")[2].startswith("safetensors")] or found
+    if len(found) != 1:
+        names = ", ".join(path.name for path in found)
+        raise bad_file(folder, f"name one of {names}" if found else "the folder holds no safetensors file")
+    return found[0]
+
+
+def _read_json(shard: Shard, offset: int, size: int) -> dict[str, Any]:
+    if size > LARGEST_HEADER:
+        raise bad_file(shard.path, f"not safetensors: a header of {size} bytes is over the limit of {LARGEST_HEADER}")
+    try:
+        content = json.loads(shard.read(offset, size))
+    except (ValueError, RecursionError) as error:
+        raise bad_file(shard.path, f"not safetensors: {error}") from error
+    if not isinstance(content, dict):
+        raise bad_file(shard.path, "not safetensors: the header is not a JSON object")
+    return content
+
+
+def _read_index(path: Path) -> dict[str, Entry]:
+    index = Shard(path)
+    files = _read_json(index, 0, index.size).get("weight_map")
+    if not isinstance(files, dict):
+        raise bad_file(path, "the index has no `weight_map`")
+    headers: dict[str, dict[str, Entry]] = {}
+    for key, name in files.items():
+        if not isinstance(name, str) or Path(name).name != name or "\0" in name:
+            raise bad_file(path, f"the shard {name!r} is not the name of a file beside the index")
+        if name not in headers:
+            headers[name] = _read_header(Shard(path.parent / name))
+        if key not in headers[name]:
+            raise bad_file(path, f"`{key}` is not in {name}")
+    return {key: headers[name][key] for key, name in files.items()}
+
+
+def _read_header(shard: Shard) -> dict[str, Entry]:
+    length = int.from_bytes(shard.read(0, LENGTH_BYTES), "little")
+    header = _read_json(shard, LENGTH_BYTES, length)
+    header.pop("__metadata__", None)
+    return {key: _entry(shard, LENGTH_BYTES + length, key, fields) for key, fields in header.items()}
+
+
+def _entry(shard: Shard, data_offset: int, key: str, fields: object) -> Entry:
+    match fields:
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if all(
+            type(number) is int and 0 <= number < 1 << 63 for number in (*shape, begin, end)
+        ):
+            offset, size = data_offset + begin, end - begin
+        case _:
+            raise bad_file(shard.path, f"the header's entry for `{key}` is malformed")
+    if dtype not in DTYPES:
+        raise bad_file(shard.path, f"`{key}` has the type {dtype}, which is not supported")
+    if size != math.prod(shape) * DTYPES[dtype].itemsize:
+        raise bad_file(shard.path, f"`{key}` has {size} bytes, which is wrong for {dtype} of shape {shape}")
+    if offset + size > shard.size:
+        raise bad_file(shard.path, f"`{key}` at offset {offset} passes the end of the file, at {shard.size}")
+    return Entry(key, shard, offset, size, DTYPES[dtype], tuple(shape))
