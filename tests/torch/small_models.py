@@ -1,0 +1,66 @@
+"""Models for the tests, and a way to offload one beside a resident copy."""
+
+import copy
+
+import torch
+from torch import nn
+
+import vramp.torch
+
+WIDTH, VOCABULARY = 32, 50
+# Matrices stream, and vectors stay.
+SMALLEST_STREAMED = 1024
+
+
+class Mixed(nn.Module):
+    """It has tied weights, buffers, and parameters that it reads without calling their modules."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(VOCABULARY, WIDTH)
+        self.hidden = nn.Linear(WIDTH, WIDTH)
+        self.never_called = nn.Linear(WIDTH, 2 * WIDTH)
+        self.conv = nn.Conv1d(WIDTH, WIDTH, 3, padding=1)
+        self.norm = nn.LayerNorm(WIDTH)
+        self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
+        self.head.weight = self.embed.weight
+        self.register_buffer("shift", torch.randn(WIDTH))
+        self.register_buffer("scale", torch.arange(WIDTH) / WIDTH, persistent=False)
+
+    def forward(self, tokens):
+        x = self.hidden(self.embed(tokens).transpose(0, 1)).transpose(0, 1) * self.scale + self.shift
+        first, second = self.never_called.weight.chunk(2)
+        x = x @ first.t() + torch.einsum("btw,wv->btv", x, second.reshape(WIDTH, -1).to(x.dtype))
+        return self.head(self.norm(self.conv(x.mT).mT))
+
+
+def tokens(device, length=7):
+    return torch.randint(VOCABULARY, (3, length), device=device)
+
+
+def offload(model, **options):
+    return vramp.torch.offload(model, smallest_streamed=SMALLEST_STREAMED, **options)
+
+
+def pair(model, device, **options):
+    """The model offloaded, and a resident copy."""
+    resident = copy.deepcopy(model).to(device)
+    return offload(model, **options), resident
+
+
+def same(left, right):
+    return left.dtype == right.dtype and torch.equal(left.cpu(), right.cpu())
+
+
+def same_state(left, right):
+    return list(left) == list(right) and all(same(left[key], right[key]) for key in left)
+
+
+def is_streamed(tensor):
+    return type(tensor).__name__ == "GuardedTensor"
+
+
+def fingerprint(model):
+    """It changes if anything in the model is replaced or moved."""
+    tensors = [(id(tensor), tensor.device, tensor.dtype) for tensor in (*model.parameters(), *model.buffers())]
+    return tensors, [(sorted(vars(module)), len(module._state_dict_hooks)) for module in model.modules()]
