@@ -12,8 +12,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import offload
+
 ASYNC_BACKEND = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
-BENCHMARKS = ("calls", "weights", "files", "pytorch", "traces")
+BENCHMARKS = ("calls", "weights", "files", "pytorch", "offload", "traces")
 
 
 @dataclass
@@ -24,8 +26,12 @@ class Job:
     row_prefix: str = ""
 
 
-def jobs(benchmark: str, traces: list[Path]) -> Iterator[Job]:
-    peers = ["comfy-aimdo"] if importlib.util.find_spec("comfy_aimdo") else []
+def is_installed(package: str) -> bool:
+    return importlib.util.find_spec(package.replace("-", "_")) is not None
+
+
+def jobs(benchmark: str, options: argparse.Namespace) -> Iterator[Job]:
+    peers = ["comfy-aimdo"] if is_installed("comfy-aimdo") else []
     if benchmark in ("calls", "weights", "files"):
         for name in ["driver"] * (benchmark == "calls") + [*peers, "vramp"]:
             yield Job(name, [f"{benchmark}.py", name], ASYNC_BACKEND)
@@ -36,9 +42,13 @@ def jobs(benchmark: str, traces: list[Path]) -> Iterator[Job]:
             for column, preload in (("driver", ""), ("vramp", os.environ["VRAMP_LIBRARY"])):
                 variables = {"PYTORCH_CUDA_ALLOC_CONF": f"backend:{backend}", "LD_PRELOAD": preload}
                 yield Job(column, ["torch_step.py"], variables, f"{backend}, ")
+    elif benchmark == "offload":
+        for name in options.contenders or [name for name in offload.CASES_OF if is_installed(name)]:
+            if cases := [case for case in options.cases if case in offload.CASES_OF[name]]:
+                yield Job(name, ["offload.py", name, *cases], ASYNC_BACKEND if name == "comfy-aimdo" else {})
     else:
         for way in ("driver", "heap", "capped heap", "graph"):
-            yield from (Job(way, ["traces.py", way, str(path.resolve())]) for path in traces)
+            yield from (Job(way, ["traces.py", way, str(path.resolve())]) for path in options.traces)
 
 
 def run(job: Job) -> dict[str, float]:
@@ -63,6 +73,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("benchmarks", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; all by default")
     parser.add_argument("--traces", nargs="+", type=Path, default=[], metavar="CSV", help="input for `traces`")
+    parser.add_argument("--cases", nargs="+", choices=offload.CASES, default=offload.CASES, help="for `offload`")
+    parser.add_argument(
+        "--contenders", nargs="+", choices=offload.CASES_OF, help="for `offload`; all that are installed"
+    )
     options = parser.parse_args()
     if unknown := set(options.benchmarks) - set(BENCHMARKS):
         parser.error(f"there is no benchmark {unknown.pop()!r}")
@@ -71,9 +85,9 @@ def main() -> int:
     failed = False
     for benchmark in options.benchmarks or BENCHMARKS:
         columns: dict[str, dict[str, float]] = {}
-        for job in jobs(benchmark, options.traces):
+        for job in jobs(benchmark, options):
             figures = run(job)
-            failed |= not figures
+            failed |= not figures or offload.FAILED in figures
             columns.setdefault(job.column, {}).update(figures)
         if columns:
             print_table(benchmark, columns)

@@ -1,0 +1,177 @@
+"""What the offload benchmark measures. Each case yields the rows of its table."""
+
+from __future__ import annotations
+
+import copy
+import ctypes
+import functools
+import gc
+import re
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import offload_models
+import torch
+from device import MIB
+from offload_models import Subject, Workload
+from offload_peers import PEERS
+from torch import nn
+
+import vramp
+import vramp.torch
+
+Rows = Iterator[tuple[str, float]]
+# The first passes show the order of use and the activations, and settle the plan for them.
+WARM_UP_PASSES, TIMED_PASSES = 3, 6
+FITTING_ROUNDS = 12
+
+
+@dataclass
+class Reference:
+    """A workload with every weight resident."""
+
+    seconds: float
+    activation_bytes: int
+    output: torch.Tensor
+
+
+def seconds_of(work: Callable[[], object], repeats: int = 1) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / repeats
+
+
+def seconds_per_pass(subject: Subject, workload: Workload) -> float:
+    work = functools.partial(workload, subject.model)
+    seconds_of(work, max(WARM_UP_PASSES // subject.passes, 1))
+    return seconds_of(work, max(TIMED_PASSES // subject.passes, 1)) / subject.passes
+
+
+@functools.cache
+def link_bytes_per_second() -> float:
+    host = torch.empty(256 * MIB, dtype=torch.uint8, pin_memory=True)
+    target = torch.empty_like(host, device="cuda")
+    return host.nbytes / min(seconds_of(lambda: target.copy_(host, non_blocking=True)) for _ in range(5))
+
+
+def references_for(subject: Subject) -> dict[str, Reference]:
+    link_bytes_per_second()
+    references = {}
+    for name, workload in subject.workloads.items():
+        seconds = seconds_per_pass(subject, workload)
+        torch.cuda.reset_peak_memory_stats()
+        output = workload(subject.model).cpu()
+        references[name] = Reference(seconds, torch.cuda.max_memory_allocated() - subject.weight_bytes, output)
+    return references
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+
+
+def check_output(name: str, output: torch.Tensor, expected: torch.Tensor) -> None:
+    if not torch.equal(output.cpu(), expected.cpu()):
+        raise RuntimeError(f"{name}: the output is not the resident model's")
+
+
+def against_the_limit(name: str, subject: Subject, workload: Workload, reference: Reference) -> Rows:
+    seconds = seconds_per_pass(subject, workload)
+    must_stream = subject.weight_bytes + reference.activation_bytes - subject.cap
+    limit = max(reference.seconds, must_stream / link_bytes_per_second())
+    yield f"{name}: resident, ms", reference.seconds * 1e3
+    yield f"{name}: activation peak, MiB", reference.activation_bytes / MIB
+    yield f"{name}: limit, ms", limit * 1e3
+    yield f"{name}: offloaded, ms", seconds * 1e3
+    yield f"{name}: ratio to the limit", seconds / limit
+    check_output(name, workload(subject.model), reference.output)
+
+
+def overlap(name: str, subject: Subject, workload: Workload) -> Rows:
+    before = vramp.torch.stats(subject.model)
+    seconds_of(lambda: workload(subject.model))
+    after = vramp.torch.stats(subject.model)
+    print(f"{name}: {after}", file=sys.stderr)
+    yield f"{name}: ring, MiB", after.ring_bytes / MIB
+    yield f"{name}: streamed, MiB", (after.streamed_bytes - before.streamed_bytes) / subject.passes / MIB
+    yield f"{name}: link busy, ms", (after.link_busy_ns - before.link_busy_ns) / subject.passes / 1e6
+    yield f"{name}: compute waiting, ms", (after.compute_wait_ns - before.compute_wait_ns) / subject.passes / 1e6
+
+
+def over_the_cap(build: Callable[[], Subject], contender: str) -> Rows:
+    subject = build()
+    references = references_for(subject)
+    yield "link, GB/s", link_bytes_per_second() / 1e9
+    subject.model.cpu()
+    release_memory()
+    if contender == "vramp":
+        vramp.init(max_vram=subject.cap)
+        vramp.torch.offload(subject.model)
+    else:
+        # A peer's split is fixed, so it has to leave room for the largest workload.
+        room = subject.cap - max(reference.activation_bytes for reference in references.values())
+        subject.model = PEERS[contender](subject.model, room)
+    for name, workload in subject.workloads.items():
+        yield from against_the_limit(name, subject, workload, references[name])
+        if contender == "vramp":
+            yield from overlap(name, subject, workload)
+
+
+def fits(contender: str) -> Rows:
+    """Decoding is bound by the host, so it shows the guard's cost most. The models alternate, to share any noise."""
+    subject = offload_models.llama()
+    [decode] = subject.workloads.values()
+    models: list[nn.Module] = [subject.model, vramp.torch.offload(copy.deepcopy(subject.model))]
+    check_output("fits", *(decode(model) for model in models))
+    rounds = [[seconds_of(functools.partial(decode, model)) for model in models] for _ in range(FITTING_ROUNDS)]
+    print(f"fits: {vramp.torch.stats(models[1])}", file=sys.stderr)
+    for name, times in zip(("resident", "offloaded"), zip(*rounds)):
+        yield f"Llama that fits: {name}, ms", statistics.median(times) / subject.passes * 1e3
+    yield "Llama that fits: percentage of resident", 100 * statistics.median(ours / plain for plain, ours in rounds)
+
+
+def host_bytes() -> tuple[int, int]:
+    """This process's anonymous memory, and all of the machine's outside the page cache, which covers locked buffers."""
+
+    def total(path: str, field: str) -> int:
+        return 1024 * sum(map(int, re.findall(rf"^{field}:\s+(\d+) kB", Path(path).read_text(), re.MULTILINE)))
+
+    ctypes.CDLL(None).malloc_trim(0)
+    machine = functools.partial(total, "/proc/meminfo")
+    page_cache = machine("Cached") + machine("Buffers") - machine("Shmem")
+    return total("/proc/self/smaps", "Anonymous"), machine("MemTotal") - machine("MemFree") - page_cache
+
+
+def from_files(contender: str) -> Rows:
+    name, subject = "Llama from safetensors", offload_models.llama()
+    [decode], [reference] = subject.workloads.values(), references_for(subject).values()
+    with tempfile.TemporaryDirectory() as folder:
+        subject.model.save_pretrained(folder, max_shard_size="1GB")
+        with vramp.torch.meta_parameters():
+            subject.model = offload_models.new_llama()
+        release_memory()
+        vramp.init(max_vram=subject.cap)
+        before = host_bytes()
+        yield f"{name}: offload call, ms", seconds_of(lambda: vramp.torch.offload(subject.model, weights=folder)) * 1e3
+        yield from against_the_limit(name, subject, decode, reference)
+        yield from overlap(name, subject, decode)
+        for kind, earlier, now in zip(("anonymous memory", "all memory beyond the page cache"), before, host_bytes()):
+            yield f"{name}: growth of {kind}, MiB", (now - earlier) / MIB
+
+
+CASES: dict[str, Callable[[str], Rows]] = {
+    "blocks": functools.partial(over_the_cap, offload_models.blocks),
+    "llama": functools.partial(over_the_cap, offload_models.llama),
+    "flux": functools.partial(over_the_cap, offload_models.flux),
+    "fits": fits,
+    "file": from_files,
+}
