@@ -89,6 +89,9 @@ class FakeStore:
     def group(self, *weights):
         return FakeGroup(self, weights)
 
+    def set_order(self, steps):
+        self.order = steps
+
     def set_budget(self, budget):
         self.budget = budget
 

@@ -69,6 +69,11 @@ def test_a_model_that_streams_or_is_evicted_stays_guarded(spy, fake):
     assert plain_passes(spy, 4, 4) == [False, False]
 
 
+def test_the_order_is_learned_only_from_guarded_passes(spy, fake):
+    assert list(map(len, fake.stores[0].order)) == [1, 1]
+    assert plain_passes(spy, 40) == [False] and fake.stores[0].order == []
+
+
 def test_a_pass_with_gradients_is_guarded(spy):
     spy(torch.ones(4, WIDTH)).sum().backward()
     assert not spy.plain[-1] and spy.first.weight.grad.isfinite().all()

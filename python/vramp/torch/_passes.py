@@ -22,7 +22,8 @@ from ._weight import StreamedWeight
 
 class Passes:
     def __init__(self, store: Model, backend: Backend, parameters: list[tuple[GuardedTensor, list[Place]]]) -> None:
-        self._stream = backend.stream
+        self._store, self._stream = store, backend.stream
+        self._learning = True
         self._room = Room(store, backend)
         self._weights = [guarded._weight for guarded, _ in parameters]
         self._everything = store.group(*(weight.declared for weight in self._weights))
@@ -61,6 +62,7 @@ class Passes:
             if plain:
                 self._begin_plain(stream)
             else:
+                self._set_learning(not self.holds)
                 self._guarded_passes += 1
         try:
             if plain or not may_be_plain:
@@ -84,7 +86,14 @@ class Passes:
             self._room.forget()
         return result
 
+    def _set_learning(self, learning: bool) -> None:
+        """The store must not learn a step that holds everything, or it could never again plan for less."""
+        if learning != self._learning:
+            self._store.set_order([] if learning else [[weight.declared] for weight in self._weights])
+            self._learning = learning
+
     def _acquire_everything(self, stream: int) -> None:
+        self._set_learning(False)
         for weight in self._weights:
             weight.follow_host_writes()
         try:

@@ -144,12 +144,12 @@ def a_model_that_fits_gives_way():
             assert torch.equal(model(x), expected)
         return vramp.torch.stats(model).acquires - before
 
-    assert acquires_in_the_last_of(4) == 1, vramp.torch.stats(model)
+    assert acquires_in_the_last_of(12) == 1, vramp.torch.stats(model)
     vramp.torch.set_budget(model, 96 * MIB)
     assert acquires_in_the_last_of(3) == 20
     assert_streams(model)
     vramp.torch.set_budget(model, None)
-    assert acquires_in_the_last_of(6) == 1, vramp.torch.stats(model)
+    assert acquires_in_the_last_of(8) == 1, vramp.torch.stats(model)
 
 
 @torch.no_grad()
@@ -253,5 +253,6 @@ def main(names):
 
 
 if __name__ == "__main__":
-    os.environ |= {"HF_HUB_OFFLINE": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    # By default cuBLAS takes a tenth of the cap for each stream and thread.
+    os.environ |= {"CUBLAS_WORKSPACE_CONFIG": ":4096:2", "HF_HUB_OFFLINE": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     main(sys.argv[1:])
