@@ -26,8 +26,9 @@ import vramp
 import vramp.torch
 
 Rows = Iterator[tuple[str, float]]
-# The first passes show the order of use and the activations, and settle the plan for them.
-WARM_UP_PASSES, TIMED_PASSES = 3, 6
+WARM_UP_PASSES, TIMED_PASSES = 2, 5
+# vramp's plan follows the activations and the timings of the last few passes.
+SETTLING_PASSES = 10
 FITTING_ROUNDS = 12
 
 
@@ -53,6 +54,10 @@ def seconds_per_pass(subject: Subject, workload: Workload) -> float:
     work = functools.partial(workload, subject.model)
     seconds_of(work, max(WARM_UP_PASSES // subject.passes, 1))
     return seconds_of(work, max(TIMED_PASSES // subject.passes, 1)) / subject.passes
+
+
+def settle(subject: Subject, workload: Workload) -> None:
+    seconds_of(functools.partial(workload, subject.model), max(SETTLING_PASSES // subject.passes, 1))
 
 
 @functools.cache
@@ -121,6 +126,8 @@ def over_the_cap(build: Callable[[], Subject], contender: str) -> Rows:
         room = subject.cap - max(reference.activation_bytes for reference in references.values())
         subject.model = PEERS[contender](subject.model, room)
     for name, workload in subject.workloads.items():
+        if contender == "vramp":
+            settle(subject, workload)
         yield from against_the_limit(name, subject, workload, references[name])
         if contender == "vramp":
             yield from overlap(name, subject, workload)
@@ -162,6 +169,7 @@ def from_files(contender: str) -> Rows:
         vramp.init(max_vram=subject.cap)
         before = host_bytes()
         yield f"{name}: offload call, ms", seconds_of(lambda: vramp.torch.offload(subject.model, weights=folder)) * 1e3
+        settle(subject, decode)
         yield from against_the_limit(name, subject, decode, reference)
         yield from overlap(name, subject, decode)
         for kind, earlier, now in zip(("anonymous memory", "all memory beyond the page cache"), before, host_bytes()):
