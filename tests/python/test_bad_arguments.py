@@ -7,7 +7,7 @@ from operator import attrgetter
 from types import SimpleNamespace
 
 import pytest
-from support import MIB, output, python, simulated
+from support import LIBRARY, MIB, output, python, simulated
 from test_abi import FUNCTIONS
 
 import vramp
@@ -16,7 +16,7 @@ from vramp import _abi, _library, _stats
 SIZE = 8 * MIB
 HUGE = 2**64 - 1
 UNTOUCHED = 0x5A
-KINDS = ("region", "scratch", "graph", "model")
+KINDS = ("region", "scratch", "graph", "model", "file")
 HOST_BYTES = ctypes.create_string_buffer(MIB)
 
 
@@ -64,7 +64,7 @@ def from_the_future(struct):
     return sized(struct, sizeof(struct) + 8, tail=1)
 
 
-REGION, SCRATCH, GRAPH, MODEL = map(handle, KINDS)
+REGION, SCRATCH, GRAPH, MODEL, FILE = map(handle, KINDS)
 NO_SUCH_DEVICES = [-1, 2, 64, 2**31 - 1, -(2**31)]
 DEVICE = parameter(0, INVALID_ARGUMENT=NO_SUCH_DEVICES, NO_CONTEXT=[1])
 RESERVATION = parameter(SIZE, INVALID_ARGUMENT=[0], LIMIT_EXCEEDED=[2**63, HUGE])
@@ -87,8 +87,34 @@ WEIGHTS = parameter((c_size_t * 1)(0), INVALID_ARGUMENT=[None, (c_size_t * 1)(2)
 STEP = {"model": MODEL, "weights": WEIGHTS, "count": parameter(1, LIMIT_EXCEEDED=[HUGE], OK=[0]), "stream": STREAM}
 BUDGET = parameter(0, OUT_OF_MEMORY=[1], OK=[SIZE, HUGE])
 FIGURE = parameter(0.0, INVALID_ARGUMENT=[-1.0, float("nan"), float("inf")], OK=[1e-300, 1e300])
+ON_DEVICE = parameter(attrgetter("base"), INVALID_ARGUMENT=[0, HUGE])
+ON_HOST = parameter(ctypes.addressof(HOST_BYTES), INVALID_ARGUMENT=[None, HUGE])
+COPY_SIZE = parameter(100, INVALID_ARGUMENT=[HUGE], OK=[0])
 
 CASES = {
+    "vramp_upload": {"to": ON_DEVICE, "from": ON_HOST, "size": COPY_SIZE, "stream": STREAM},
+    "vramp_download": {"to": ON_HOST, "from": ON_DEVICE, "size": COPY_SIZE, "stream": STREAM},
+    "vramp_download_to_file": {
+        "path": parameter(attrgetter("output"), INVALID_ARGUMENT=[None], FILE=[b"/no/such/folder/file"]),
+        "offset": parameter(0, FILE=[HUGE]),
+        "from": ON_DEVICE,
+        "size": COPY_SIZE,
+        "stream": STREAM,
+    },
+    "vramp_file_open": {
+        "path": parameter(bytes(LIBRARY), INVALID_ARGUMENT=[None], FILE=[b"", b"/no/such/file", b"/"]),
+        "file": required(c_void_p),
+        "size": optional(c_uint64),
+    },
+    "vramp_file_upload": {
+        "file": FILE,
+        "offset": parameter(0, FILE=[2**40, HUGE]),
+        "size": parameter(100, FILE=[2**40, HUGE], OK=[0]),
+        "to": ON_DEVICE,
+        "stream": STREAM,
+    },
+    "vramp_file_verify": {"file": FILE},
+    "vramp_file_close": {"file": FILE},
     "vramp_model_create": {
         "device": DEVICE,
         "capacity": RESERVATION,
@@ -219,16 +245,21 @@ def parameters_in_header(function):
     return re.findall(r"[ *](\w+)(?:,|$)", FUNCTIONS[function])
 
 
+def maker(kind):
+    return "vramp_file_open" if kind == "file" else f"vramp_{kind}_create"
+
+
 def create(library, kind, stream):
     made = c_void_p()
     arguments = {"region": (0, SIZE, None, made), "scratch": (0, SIZE, made, c_uint64()), "graph": (stream, 0, made)}
     arguments["model"] = arguments["region"]
-    assert getattr(library, f"vramp_{kind}_create")(*arguments[kind]) == 0
+    arguments["file"] = (bytes(LIBRARY), made, None)
+    assert getattr(library, maker(kind))(*arguments[kind]) == 0
     return made.value
 
 
 def destroy(library, kind, made):
-    return getattr(library, f"vramp_{kind}_destroy")(made)
+    return getattr(library, "vramp_file_close" if kind == "file" else f"vramp_{kind}_destroy")(made)
 
 
 def make_objects(library, stream, function):
@@ -239,6 +270,7 @@ def make_objects(library, stream, function):
         assert destroy(library, kind, getattr(objects, f"stale_{kind}")) == 0
         setattr(objects, kind, create(library, kind, stream))
     assert library.vramp_region_fault(objects.region, 0, MIB, c_uint64()) == 0
+    objects.base = _stats.read(vramp.RegionStats, library.vramp_region_stats, objects.region).base
     for _ in range(2):
         assert library.vramp_model_declare(objects.model, MIB, SOURCE.good(objects), _abi.ANY_OFFSET, None, None) == 0
     assert library.vramp_model_acquire(objects.model, WEIGHTS.good, 1, stream) == 0
@@ -269,12 +301,13 @@ def check(library, function, arguments, expected, what):
 
 
 @pytest.mark.parametrize("function", [name for name in FUNCTIONS if parameters_in_header(name)])
-def test_a_bad_argument_is_named_and_changes_nothing(function, stream):
+def test_a_bad_argument_is_named_and_changes_nothing(function, stream, tmp_path):
     library, cases = _library.library(), CASES[function]
     # The first trial has only good arguments, so each of the others fails for its own reason.
     trials = [(None, "OK", None), *((name, *other) for name, case in cases.items() for other in case.others)]
     for odd_one, expected, odd_value in trials:
         objects = make_objects(library, stream, function)
+        objects.output = bytes(tmp_path / "output")
         values = [odd_value if name == odd_one else case.good for name, case in cases.items()]
         arguments = [value(objects) if callable(value) else value for value in values]
         try:
@@ -282,7 +315,7 @@ def test_a_bad_argument_is_named_and_changes_nothing(function, stream):
         finally:
             for kind in KINDS:
                 destroy(library, kind, getattr(objects, kind))
-                if function == f"vramp_{kind}_create" and (made := arguments[list(cases).index(kind)]):
+                if function == maker(kind) and (made := arguments[list(cases).index(kind)]):
                     destroy(library, kind, made[0])
 
 
