@@ -107,6 +107,7 @@ impl Runtime {
             let State { arena, models, .. } = &mut **state;
             let copy = models.get(handle.0).and_then(|model| model.pending_copy(arena, &ids));
             state.wait_or_explain(&copy.into_iter().collect())?;
+            state.verify_loads(handle)?;
             Ok(state.model(handle)?.unloaded().map(|(_, bytes)| bytes).sum())
         })
     }
@@ -159,9 +160,15 @@ impl Locked<'_> {
     fn step(&mut self, handle: ModelHandle, ids: &[usize]) -> Result<Vec<usize>> {
         let after_another = self.models.note_running(handle.0);
         if self.model(handle)?.note_step(ids, after_another) {
+            self.verify_loads(handle)?;
             self.review(handle, false)?;
         }
         Ok(self.model(handle)?.advance(ids))
+    }
+
+    fn verify_loads(&mut self, handle: ModelHandle) -> Result<()> {
+        let State { arena, models, .. } = &mut **self;
+        models.get(handle.0).ok_or_else(not_a_model)?.verify_loads(arena)
     }
 
     fn step_in_capture(&mut self, handle: ModelHandle, ids: &[usize]) -> Result<Vec<usize>> {

@@ -68,7 +68,7 @@ impl Runtime {
 
     pub fn verify_file(&self, file: FileHandle) -> Result<()> {
         let source = self.files.lock().get(&file.0).cloned().ok_or_else(not_a_file)?;
-        self.transfers.verify(&source)
+        source.verify()
     }
 
     pub fn close_file(&self, file: FileHandle) -> Result<()> {

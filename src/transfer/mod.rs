@@ -89,13 +89,6 @@ impl Transfers {
         Ok(Source::whole(origin))
     }
 
-    /// Fails if the source's file has been cut short, changed, replaced or deleted since it was opened.
-    pub fn verify(&self, source: &Source) -> Result<()> {
-        let Some(file) = source.file() else { return Ok(()) };
-        file.check(source.offsets.start)?;
-        file.check_path(source.offsets.start)
-    }
-
     /// Starts to page-lock the sources in the background, in this order. It is only a hint.
     pub fn prepare(&self, context: Context, sources: &[Source]) {
         self.lock_ahead(sources.iter().flat_map(Source::pieces), Demand { context, repeated: false });

@@ -96,6 +96,12 @@ impl Source {
         follows.then(|| Self { origin: self.origin.clone(), offsets: self.offsets.start..next.offsets.end })
     }
 
+    /// Fails if its file has been cut short, changed or replaced since it was opened.
+    pub fn verify(&self) -> Result<()> {
+        self.file()
+            .map_or(Ok(()), |file| file.check(self.offsets.start).and_then(|()| file.check_path(self.offsets.start)))
+    }
+
     pub fn is_file(&self) -> bool {
         self.file().is_some()
     }

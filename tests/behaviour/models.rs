@@ -124,3 +124,31 @@ fn a_failing_driver_call_fails_at_most_one_acquire() {
         gpu.assert_nothing_is_left();
     });
 }
+
+#[test]
+fn holding_the_whole_model_does_not_teach_it_a_step_that_cannot_stream() {
+    Machine::default().run(|gpu| {
+        let network = Network::new(gpu, None, &[4 * MIB; 8]);
+        (0..40).for_each(|_| network.step_on(&[0, 1, 2, 3, 4, 5, 6, 7], gpu.stream));
+        gpu.set_model_budget(network.model, Some(12 * MIB)).unwrap();
+        assert!(network.passes(2).planned_stream_bytes > 0);
+    });
+}
+
+#[test]
+fn a_file_that_changes_under_a_queued_copy_leaves_no_weight_marked_loaded() {
+    Machine::default().simulate(|gpu| {
+        let path = std::env::temp_dir().join(format!("vramp-weights-{}", std::process::id()));
+        std::fs::write(&path, vec![7; 4 * MIB]).unwrap();
+        let network = Network::empty(gpu, None);
+        gpu.declare_weight(network.model, &gpu.transfers().file(&path, 0, 4 * MIB).unwrap(), None).unwrap();
+        let step =
+            || gpu.acquire(network.model, &[0], gpu.stream).and_then(|()| gpu.release(network.model, &[0], gpu.stream));
+        step().unwrap();
+        std::fs::write(&path, vec![8; 5 * MIB]).unwrap();
+        gpu.cuda.synchronize().unwrap();
+        assert_eq!((0..32).try_for_each(|_| step()).unwrap_err().kind, ErrorKind::File);
+        assert_eq!(step().unwrap_err().kind, ErrorKind::File);
+        std::fs::remove_file(path).unwrap();
+    });
+}

@@ -353,7 +353,7 @@ fn assert_every_change_is_an_error(gpu: &Gpu) {
         }
         change(&sample);
         gpu.transfers().prepare(gpu.context(), std::slice::from_ref(&source));
-        sample.assert_blamed(gpu.transfers().verify(&source), 4096, reason);
+        sample.assert_blamed(source.verify(), 4096, reason);
         sample.assert_blamed(gpu.try_send(&source, gpu.stream, true), 4096, reason);
     }
 }
@@ -400,7 +400,7 @@ fn a_new_link_is_no_change_and_a_rewritten_file_can_be_opened_again() {
         sample.bytes = noise(2 * MIB);
         sample.writer().write_all_at(&sample.bytes, 0).unwrap();
         gpu.assert_arrives(&sample.source(gpu), &sample.bytes, true);
-        sample.assert_blamed(gpu.transfers().verify(&old), 0, "changed");
+        sample.assert_blamed(old.verify(), 0, "changed");
     });
 }
 

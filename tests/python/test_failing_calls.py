@@ -128,6 +128,9 @@ def test_the_books_equal_the_drivers_and_the_next_call_succeeds(cuda, code, in_a
     cuda.cuMemFree_v2(cuda.cuMemAllocFromPoolAsync(1, pool, 0))
     simulator["fail_code"], simulator["fail_count"] = code, in_a_row
     for name, operation in OPERATIONS.items():
+        # A driver that will not pop a context, time after time, leaves the wrong one current.
+        if name == "context" and in_a_row > 1:
+            continue
         for k in itertools.count(1):
             vramp.init(max_vram="256M")
             scene, injected = Scene(cuda, *streams, pool), simulator["injected"]

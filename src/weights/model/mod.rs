@@ -2,6 +2,7 @@
 
 mod budget;
 mod catalog;
+mod link;
 mod meter;
 mod paging;
 mod planning;
@@ -11,17 +12,19 @@ use std::sync::Arc;
 
 pub use budget::Supply;
 pub use catalog::MOST_WEIGHTS;
+pub use link::Piece;
 pub use paging::Urgency;
 
-use crate::arena::{Arena, Claim, Mark, Marks, Need, QueueId, StreamKey};
-use crate::driver::{Context, Driver, DriverResult, Event, Stream};
+use crate::arena::{Arena, Claim, Mark, Marks, Need, QueueId};
+use crate::driver::{Context, Driver};
 use crate::error::{ErrorKind, Result};
 use crate::plan::Order;
 use crate::sync::Mutex;
 use crate::transfer::Source;
 use budget::Budget;
 use catalog::{Catalog, Stale};
-use meter::{Meter, Readings};
+use link::Link;
+use meter::Readings;
 use paging::Paging;
 use planning::Planning;
 use schedule::Schedule;
@@ -66,27 +69,6 @@ pub struct ModelStats {
     pub compute_wait_ns: u64,
 }
 
-/// The stream on which a model's copies run, in order.
-struct Link {
-    key: StreamKey,
-    queue: QueueId,
-    meter: Meter,
-}
-
-/// One copy.
-pub struct Piece {
-    pub address: usize,
-    pub source: Source,
-    pub streamed: bool,
-}
-
-/// The copies for some weights. Hand it back to `Model::end_load`.
-pub struct Load {
-    pub key: StreamKey,
-    pub pieces: Vec<Piece>,
-    start: Option<Event>,
-}
-
 pub struct Model {
     /// Held for the length of each call on the model, since a copy lets the device's lock go.
     pub turn: Arc<Mutex<()>>,
@@ -98,6 +80,8 @@ pub struct Model {
     link: Option<Link>,
     /// The latest copy that a queue was made to follow, with the timeline's count of closings at that time.
     followed: Option<(QueueId, u64, Mark)>,
+    /// Resident weights whose file could still change before their copy has run.
+    unverified: Vec<usize>,
     holds: usize,
     counters: ModelStats,
     readings: Readings,
@@ -117,6 +101,7 @@ impl Model {
             planning: Planning::default(),
             link: None,
             followed: None,
+            unverified: Vec::new(),
             holds: 0,
             counters: ModelStats::default(),
             readings: Readings::default(),
@@ -252,98 +237,6 @@ impl Model {
             Some(urgency) => paging.prepare(arena, catalog, id, urgency, schedule.turn(), claim),
             None => paging.back(arena, catalog, catalog.pages_of(id), claim).map(|()| true),
         }
-    }
-
-    pub fn open_link(&mut self, driver: &'static Driver, arena: &mut Arena, context: Context) -> DriverResult {
-        if self.link.is_none() {
-            let key = StreamKey::new(context, driver.within(context, || driver.create_own_stream())?);
-            self.link = Some(Link { key, queue: arena.timeline.queue(key), meter: Meter::new(driver, context) });
-        }
-        Ok(())
-    }
-
-    /// Orders the link behind the work on the memory that these weights are about to take. The host must wait for
-    /// the marks that are returned, and then ask again.
-    pub fn clear_hazards(&mut self, arena: &mut Arena, ids: &[usize]) -> Marks {
-        let Some(Link { key, queue, .. }) = self.link else { return Marks::default() };
-        ids.iter().for_each(|id| self.paging.hazards.merge(&self.catalog.weights[*id].last_use));
-        let left = self
-            .paging
-            .hazards
-            .iter()
-            .filter(|mark| mark.queue != queue && !arena.timeline.make_wait(key.stream, *mark));
-        self.paging.hazards = left.collect();
-        self.paging.hazards.clone()
-    }
-
-    /// The weights must be prepared, and the link open.
-    pub fn begin_load(&mut self, ids: &[usize], with_streamed: bool) -> Option<Load> {
-        let (mut pieces, page_size) = (Vec::<Piece>::new(), self.catalog.page_size);
-        for &id in ids {
-            let (weight, pages) = (&self.catalog.weights[id], self.catalog.pages_of(id));
-            let mut first = pages.start;
-            while first < pages.end {
-                let streamed = !self.paging.is_resident(first);
-                let end =
-                    (first..pages.end).find(|page| self.paging.is_resident(*page) == streamed).unwrap_or(pages.end);
-                let bytes = weight.offset.max(first * page_size)..weight.range().end.min(end * page_size);
-                first = end;
-                if (streamed && !with_streamed) || (!streamed && weight.stale != Stale::All) {
-                    continue;
-                }
-                let address = self.paging.addresses.start + bytes.start;
-                let source = weight.source.slice(bytes.start - weight.offset..bytes.end - weight.offset);
-                let adjacent = pieces
-                    .last_mut()
-                    .filter(|last| (last.address + last.source.len(), last.streamed) == (address, streamed));
-                match adjacent.and_then(|last| Some((last.source.join(&source)?, last))) {
-                    Some((joined, last)) => last.source = joined,
-                    None => pieces.push(Piece { address, source, streamed }),
-                }
-            }
-        }
-        let Link { key, meter, .. } = self.link.as_mut()?;
-        Some(Load { key: *key, pieces, start: meter.stamp(key.stream) })
-    }
-
-    /// `queued` says whether every copy was. If not, the weights stay stale.
-    pub fn end_load(&mut self, arena: &mut Arena, ids: &[usize], load: &Load, with_streamed: bool, queued: bool) {
-        let Some(Link { key, queue, meter }) = self.link.as_mut().filter(|link| link.key == load.key) else { return };
-        let bytes = if queued { load.pieces.iter().map(|piece| piece.source.len()).sum() } else { 0 };
-        meter.note_copy(load.start, key.stream, bytes);
-        self.counters.streamed_bytes += bytes;
-        let mark = arena.timeline.mark(*queue, true);
-        for &id in ids {
-            let is_whole = with_streamed || self.catalog.pages_of(id).all(|page| self.paging.is_resident(page));
-            let weight = &mut self.catalog.weights[id];
-            weight.loaded = Some(mark);
-            if queued {
-                weight.stale = if is_whole { Stale::None } else { Stale::Streamed };
-            }
-        }
-    }
-
-    /// The latest copy into any of the weights, unless it is known to be done.
-    pub fn pending_copy(&self, arena: &Arena, ids: &[usize]) -> Option<Mark> {
-        let copies = ids.iter().filter_map(|id| self.catalog.weights[*id].loaded);
-        copies.filter(|mark| !arena.timeline.is_done(*mark)).max_by_key(|mark| mark.epoch)
-    }
-
-    /// Makes a stream wait for a copy. If that cannot be done, the host must wait instead.
-    pub fn follow(&mut self, arena: &mut Arena, stream: Stream, queue: QueueId, copy: Mark) -> bool {
-        let closings = arena.timeline.closings();
-        if self
-            .followed
-            .is_some_and(|(follower, then, mark)| (follower, then) == (queue, closings) && mark.epoch >= copy.epoch)
-        {
-            return true;
-        }
-        let Some(Link { meter, .. }) = &mut self.link else { return false };
-        let start = meter.stamp(stream);
-        let ordered = arena.timeline.make_wait(stream, copy);
-        meter.note_wait(start, stream, self.schedule.position());
-        self.followed = ordered.then_some((queue, closings, copy));
-        ordered
     }
 
     /// What `evict` could take, counted no further than `bytes`.

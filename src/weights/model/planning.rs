@@ -62,7 +62,9 @@ impl Model {
 
     /// Notes an acquire, and says whether the plan is due for a review.
     pub fn note_step(&mut self, ids: &[usize], after_another_model: bool) -> bool {
-        if self.schedule.learn(ids) {
+        // Holding most of the model at once, as for a CUDA graph, says nothing of how it would stream.
+        let is_wholesale = ids.len() > 2 && 2 * ids.len() > self.catalog.weights.len();
+        if !is_wholesale && self.schedule.learn(ids) {
             self.planning.order_changed();
         }
         self.budget.step(after_another_model) || self.planning.plan.is_none()
