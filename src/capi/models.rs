@@ -227,9 +227,11 @@ pub unsafe extern "C" fn vramp_model_load(
     most_bytes: usize,
     remaining: *mut usize,
 ) -> vramp_error_t {
-    // SAFETY: the pointer is valid or null.
     guarded(|runtime| {
-        runtime.load_model(handle(model), most_bytes).map(|left| unsafe { write_if_wanted(remaining, left) })
+        let left = runtime.load_model(handle(model), most_bytes)?;
+        // SAFETY: the pointer is valid or null.
+        unsafe { write_if_wanted(remaining, left) };
+        Ok(())
     })
 }
 
