@@ -163,7 +163,7 @@ fn play(gpu: &'static Gpu, seed: u64) {
 #[test]
 fn any_use_on_any_stream_under_any_pressure_finds_the_right_bytes() {
     Machine::capped(48 * MIB).run(|gpu| {
-        for seed in 0..std::env::var("VRAMP_TEST_SEEDS").map_or(6, |seeds| seeds.parse().unwrap()) {
+        for seed in 0..std::env::var("VRAMP_TEST_SEEDS").map_or(10, |seeds| seeds.parse().unwrap()) {
             eprint!("\rseed {seed} ");
             play(gpu, seed);
         }

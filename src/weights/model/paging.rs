@@ -10,6 +10,9 @@ use super::catalog::{Catalog, Stale};
 use crate::arena::{Arena, Claim, Marks, Need, PageId, Usage};
 use crate::plan::{Placement, Plan};
 
+/// A held weight keeps its whole extent in memory, so none may be a large part of the model.
+const FEWEST_EXTENTS: usize = 32;
+
 /// One physical page under several of the model's, since a mapping costs the same at any size.
 struct Extent {
     length: usize,
@@ -42,6 +45,7 @@ pub struct Paging {
     resident_pages: usize,
     slots: Vec<Slot>,
     wanted_slots: usize,
+    longest_extent: usize,
     rover: usize,
     /// The work on slots that have changed hands, which the next copy must follow.
     pub hazards: Marks,
@@ -62,6 +66,7 @@ impl Paging {
             resident_pages: 0,
             slots,
             wanted_slots: 0,
+            longest_extent: 1,
             rover: 0,
             hazards,
             squeezed: false,
@@ -95,6 +100,8 @@ impl Paging {
         self.wanted.clone_from(&plan.pages);
         self.wanted.resize(self.actual.len(), Placement::Unused);
         (self.wanted_slots, self.squeezed) = (plan.ring_pages, false);
+        let share = plan.estimate.resident_bytes / FEWEST_EXTENTS;
+        self.longest_extent = (share.min(arena.large_page()) / self.page_size).max(1);
         let unwanted = |pages: &Range<usize>| !pages.clone().all(|page| self.is_wanted_resident(page));
         for pages in self.idle_extents(catalog).filter(unwanted).collect::<Vec<_>>() {
             self.drop_extent(arena, catalog, pages);
@@ -174,7 +181,8 @@ impl Paging {
 
     fn planned_slot(&self, page: usize) -> Option<usize> {
         match (self.actual[page], self.wanted[page]) {
-            (Placement::Ring(slot), _) | (Placement::Unused, Placement::Ring(slot)) => Some(slot),
+            (Placement::Ring(slot), _) => Some(slot),
+            (Placement::Unused, Placement::Ring(slot)) if slot < self.slots.len().max(self.wanted_slots) => Some(slot),
             _ => None,
         }
     }
@@ -238,9 +246,7 @@ impl Paging {
         let mut runs: Vec<Range<usize>> = Vec::new();
         for first in pages.filter(is_lacking) {
             if runs.last().is_none_or(|run| run.end <= first) {
-                runs.push(
-                    first..first + (first..).take(arena.large_page() / self.page_size).take_while(is_lacking).count(),
-                );
+                runs.push(first..first + (first..).take(self.longest_extent).take_while(is_lacking).count());
             }
         }
         if runs.is_empty() {
@@ -294,7 +300,14 @@ impl Paging {
         };
         if slot >= self.slots.len() {
             let sizes = vec![self.page_size; self.wanted_slots.max(slot + 1) - self.slots.len()];
-            let pages = arena.take_pages(&sizes, Usage::Fixed, claim)?;
+            let pages = match arena.take_pages(&sizes, Usage::Fixed, claim) {
+                // The planned ring no longer fits, and only the slots that are needed now are worth evicting for.
+                Err(Need::Memory(_)) if self.wanted_slots > 0 => {
+                    (self.wanted_slots, self.squeezed) = (0, true);
+                    return self.choose_slot(arena, catalog, page, urgency, turn, claim);
+                }
+                pages => pages?,
+            };
             self.slots.extend(pages.into_iter().map(|page| Slot { page, owner: None, aliases: 0 }));
         }
         Ok(Some(slot))
