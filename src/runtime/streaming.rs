@@ -72,8 +72,9 @@ impl Runtime {
             let State { arena, models, .. } = &mut *state;
             let (model, is_short) = (models.get(handle.0).ok_or_else(not_a_model)?, arena.is_short());
             model.let_go(ids)?;
-            // A launch of the captured graph is covered by the release of the hold from before the capture.
             if arena.timeline.capture_status(stream) != CaptureStatus::None {
+                // The stream may have work on them from before the capture.
+                model.note_use(ids, arena.timeline.mark_unsealed(lane.queue));
                 return Ok(());
             }
             let mark = arena.timeline.mark(lane.queue, is_short || model.has_ring());

@@ -169,3 +169,56 @@ fn any_use_on_any_stream_under_any_pressure_finds_the_right_bytes() {
         }
     });
 }
+
+#[test]
+fn a_release_during_a_capture_covers_the_work_from_before_it() {
+    Machine::default().simulate(|gpu| {
+        let (network, side) = (Network::new(gpu, Some(4 * MIB), &[4 * MIB; 4]), gpu.new_stream());
+        gpu.acquire(network.model, &[0], gpu.stream).unwrap();
+        gpu.check(network.weights[0], gpu.stream);
+        gpu.capture(|| gpu.release(network.model, &[0], gpu.stream).unwrap());
+        network.step_on(&[1], side);
+        gpu.cuda.finish(side).unwrap();
+    });
+}
+
+#[test]
+fn memory_above_the_budget_goes_once_its_weights_are_released() {
+    Machine::default().run(|gpu| {
+        let (network, all) = (Network::new(gpu, None, &[4 * MIB; 32]), (0..32).collect::<Vec<_>>());
+        for _ in 0..2 {
+            gpu.acquire(network.model, &all, gpu.stream).unwrap();
+            gpu.set_model_budget(network.model, Some(32 * MIB)).unwrap();
+            gpu.release(network.model, &all, gpu.stream).unwrap();
+            let stats = network.passes(3);
+            assert!(stats.resident_bytes + stats.ring_bytes <= 32 * MIB, "{stats:?}");
+        }
+    });
+}
+
+#[test]
+fn one_step_above_the_budget_does_not_fail_the_others() {
+    Machine::default().run(|gpu| {
+        let network = Network::new(gpu, Some(16 * MIB), &[4 * MIB; 12]);
+        for _ in 0..10 {
+            network.step_on(&[0, 1, 2, 3, 4], gpu.stream);
+            network.run(5..12);
+        }
+        assert_eq!(network.stats().acquires, 80);
+    });
+}
+
+#[test]
+fn weights_that_are_held_in_batches_settle_on_a_larger_ring() {
+    Machine::default().run(|gpu| {
+        let network = Network::new(gpu, Some(160 * MIB), &[4 * MIB; 64]);
+        let pass = || {
+            for batch in (0..64).collect::<Vec<_>>().chunks(8) {
+                batch.iter().for_each(|id| gpu.acquire(network.model, &[*id], gpu.stream).unwrap());
+                batch.iter().for_each(|id| gpu.check(network.weights[*id], gpu.stream));
+                gpu.release(network.model, batch, gpu.stream).unwrap();
+            }
+        };
+        settled(gpu, &network, pass);
+    });
+}

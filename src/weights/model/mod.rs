@@ -82,6 +82,8 @@ pub struct Model {
     followed: Option<(QueueId, u64, Mark)>,
     /// Resident weights whose file could still change before their copy has run.
     unverified: Vec<usize>,
+    /// The first step of the segment that could not be prefetched, and the weight that stopped it.
+    blocker: Option<(usize, usize)>,
     holds: usize,
     counters: ModelStats,
     readings: Readings,
@@ -102,6 +104,7 @@ impl Model {
             link: None,
             followed: None,
             unverified: Vec::new(),
+            blocker: None,
             holds: 0,
             counters: ModelStats::default(),
             readings: Readings::default(),
@@ -201,7 +204,24 @@ impl Model {
     pub fn next_prefetch(&mut self) -> Option<Vec<usize>> {
         self.planning.plan.as_ref()?;
         let (segment, turn) = (self.schedule.next_segment()?, self.schedule.turn());
-        if !self.schedule.dues(segment.clone()).all(|(id, _)| self.paging.can_prefetch(&self.catalog, id, turn)) {
+        let Self { schedule, paging, catalog, blocker, .. } = self;
+        let is_blocked = |id: &usize| !paging.can_prefetch(catalog, *id, turn);
+        if blocker.is_some_and(|(steps, id)| steps == segment.start && is_blocked(&id)) {
+            return None;
+        }
+        // Neighbours on one page get the same answer.
+        let mut checked = 0..0;
+        let is_new = |id: &usize| {
+            catalog.weights[*id].stale != Stale::None
+                && std::mem::replace(&mut checked, catalog.pages_of(*id)) != checked
+        };
+        *blocker = schedule
+            .dues(segment.clone())
+            .map(|(id, _)| id)
+            .filter(is_new)
+            .find(is_blocked)
+            .map(|id| (segment.start, id));
+        if blocker.is_some() {
             return None;
         }
         self.schedule.dues(segment.clone()).for_each(|(id, due)| self.catalog.weights[id].due = due);
@@ -241,7 +261,7 @@ impl Model {
 
     /// What `evict` could take, counted no further than `bytes`.
     pub fn evictable(&self, bytes: usize) -> usize {
-        self.paging.evictable_extents(&self.catalog, bytes) + if self.holds == 0 { self.paging.ring_bytes() } else { 0 }
+        if self.holds == 0 { self.held_bytes() } else { self.paging.evictable_extents(&self.catalog, bytes) }
     }
 
     /// Moves at least `bytes` to the arena's pool if it can, and says how many it moved. The ring goes only on request.

@@ -26,6 +26,9 @@ pub(super) struct Planning {
     seen_seconds: Vec<f64>,
     /// What the plans are made with. It is fixed once, so that they can be cached.
     step_seconds: Option<Vec<f64>>,
+    /// The count of remaps when the ring last outgrew its plan.
+    outgrown_at: Option<u64>,
+    least_ring_pages: usize,
 }
 
 impl Planning {
@@ -36,6 +39,7 @@ impl Planning {
 
     pub fn order_changed(&mut self) {
         (self.plan, self.seen_seconds, self.step_seconds) = (None, Vec::new(), None);
+        (self.outgrown_at, self.least_ring_pages) = (None, 0);
     }
 
     pub fn streamed_bytes(&self) -> usize {
@@ -117,7 +121,7 @@ impl Model {
             order: &self.schedule.order,
             budget,
             activation_bytes: self.budget.activation_bytes,
-            least_ring_pages: 0,
+            least_ring_pages: self.planning.least_ring_pages,
             link_bytes_per_second: self.link_speed(),
             compute_seconds: step_seconds.iter().sum(),
             step_seconds,
@@ -178,10 +182,23 @@ impl Model {
         })
     }
 
+    /// Says whether the ring has outgrown its plan a second time, which shows that the program holds more at once.
+    fn adopt_ring_size(&mut self) -> bool {
+        let pages = self.paging.ring_bytes() / self.catalog.page_size;
+        let is_outgrown = self.planning.plan.as_ref().is_some_and(|plan| (1..pages).contains(&plan.ring_pages));
+        let is_again = is_outgrown
+            && self.planning.outgrown_at.replace(self.paging.remaps).is_some_and(|then| then < self.paging.remaps);
+        let is_news = is_again && pages > self.planning.least_ring_pages;
+        if is_news {
+            self.planning.least_ring_pages = pages + pages / 2;
+        }
+        is_news
+    }
+
     /// Makes a new plan if one is called for, and says how much more memory it counts on than the model has.
     pub fn review(&mut self, arena: &mut Arena, supply: Supply, greedy: bool) -> Result<usize> {
         self.read_meter();
-        let (pass, has_timings) = (self.pass(), self.adopt_timings());
+        let (pass, has_news) = (self.pass(), self.adopt_timings() | self.adopt_ring_size());
         let mut keeps_budget = false;
         if let Some(plan) = &self.planning.plan {
             let Estimate { resident_bytes, ring_bytes, least_budget, .. } = plan.estimate;
@@ -191,7 +208,12 @@ impl Model {
                 && (self.budget.is_worth_growing(offered, pass) || (greedy && offered > self.budget.planned));
             if self.paging.squeezed || is_short {
                 self.budget.note_squeeze(pass);
-            } else if !can_grow && !has_timings {
+            } else if !can_grow && !has_news {
+                // What was held when the plan came into force, or was mapped for weights held together, can go now.
+                if self.held_bytes() > resident_bytes + ring_bytes {
+                    self.paging.adopt(arena, &mut self.catalog, plan);
+                    self.schedule.restart();
+                }
                 return Ok(0);
             } else {
                 keeps_budget = !can_grow;
@@ -204,10 +226,16 @@ impl Model {
             Err(TooSmall { least_budget }) if self.budget.limit.is_none_or(|limit| least_budget <= limit) => {
                 (least_budget, self.plan_for(least_budget).map_err(|refusal| too_small(least_budget, refusal))?)
             }
+            // One step of the learned order is too large, but the others need not fail for it.
+            Err(_) if self.schedule.unlearn() => {
+                self.planning.order_changed();
+                return self.review(arena, supply, greedy);
+            }
             Err(refusal) => return Err(too_small(self.budget.limit.unwrap_or(offered), refusal)),
         };
         tracing::debug!(budget = %Bytes(budget), steps = self.pass(), ring = %Bytes(plan.estimate.ring_bytes), streamed = %Bytes(plan.estimate.streamed_bytes), "planned");
         self.paging.adopt(arena, &mut self.catalog, &plan);
+        self.blocker = None;
         self.schedule.set_segments(&plan.segment_ends);
         self.budget.note_plan(budget);
         let wanted = plan.estimate.resident_bytes + plan.estimate.ring_bytes;

@@ -48,6 +48,11 @@ impl Schedule {
         self.set(order);
     }
 
+    /// Goes back to the order of declaration, and says whether there was a learned one.
+    pub fn unlearn(&mut self) -> bool {
+        (self.origin == Origin::Learned).then(|| (self.set(Order::default()), self.origin = Origin::Assumed)).is_some()
+    }
+
     fn set(&mut self, order: Order) {
         self.restart();
         (self.order, self.position) = (order, 0);
