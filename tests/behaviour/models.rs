@@ -111,7 +111,7 @@ fn a_failing_driver_call_fails_at_most_one_acquire() {
         let network = Network::new(gpu, Some(12 * MIB), &[4 * MIB, 3 * MIB, 100 * KIB, 4 * MIB, 4 * MIB, 4 * MIB]);
         for call in 1..400 {
             gpu.set_model_budget(network.model, Some([12 * MIB, 16 * MIB][call / 6 % 2])).unwrap();
-            gpu.sim().set("fail_call", call / 6 + 1);
+            gpu.sim().set("fail_call", call / 6 % 24 + 1);
             let acquired = gpu.acquire(network.model, &[call % 6], gpu.stream);
             gpu.sim().set("fail_call", 0);
             acquired.or_else(|_| gpu.acquire(network.model, &[call % 6], gpu.stream)).unwrap();

@@ -81,6 +81,7 @@ def serve():
         "stats": vramp.stats,
         "trim": vramp.trim,
         "simulated": cuda.simulator.__getitem__,
+        "simulate": cuda.simulator.__setitem__,
         "descriptors": lambda: len(os.listdir("/proc/self/fd")),
         "become_user": os.setuid,
         "exit": sys.exit,

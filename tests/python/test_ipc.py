@@ -1,6 +1,7 @@
 """Legacy CUDA IPC between processes."""
 
 import contextlib
+import itertools
 import os
 
 import cuda_driver as cu
@@ -254,3 +255,31 @@ def test_another_user_is_refused(start, exporter, importer):
     assert code_of_opening(stranger, handle) != cu.SUCCESS
     assert stranger.simulated("calls:cuMemImportFromShareableHandle") == 0
     assert importer.read(open_handle(importer, handle), 6) == b"shared"
+
+
+@each_size
+@pytest.mark.parametrize("failing", ["export", "open", "close"])
+def test_any_failing_driver_call_leaks_nothing_and_the_next_try_succeeds(exporter, importer, size, failing):
+    victim, (_, handle) = exporter if failing == "export" else importer, export(exporter, size)
+    importer.cuIpcCloseMemHandle(open_handle(importer, handle))
+    descriptors = importer.descriptors()
+    for k in itertools.count(1):
+        injected = victim.simulated("injected")
+        victim.simulate("fail_call", 0 if failing == "close" else k)
+        opens = 1 + (code_of_opening(importer, handle) == cu.SUCCESS)
+        victim.simulate("fail_call", 0)
+        view = open_handle(importer, handle)
+        assert importer.read(view, 6) == b"shared"
+        for _ in range(opens - 1):
+            importer.cuIpcCloseMemHandle(view)
+        victim.simulate("fail_call", k if failing == "close" else 0)
+        code = importer.call("status.cuIpcCloseMemHandle", view)
+        victim.simulate("fail_call", 0)
+        if code != cu.SUCCESS:
+            importer.cuIpcCloseMemHandle(view)
+        importer.trim()
+        assert [importer.simulated(key) for key in ("handles", "mappings", "violations")] == [0, 0, 0], k
+        assert importer.descriptors() == descriptors
+        if victim.simulated("injected") == injected:
+            assert k > 1
+            break
