@@ -47,7 +47,7 @@ use crate::size::DeviceSizes;
 use crate::sync::{Mutex, ReentrantMutex, RwLock};
 use crate::transfer::{Source, Transfers};
 use capture::OpenCapture;
-use device::Device;
+use device::{Device, Locked};
 use program_pages::ProgramPages;
 use settings::Settings;
 
@@ -139,6 +139,11 @@ impl Runtime {
     #[inline]
     fn device_at(&self, index: usize) -> Option<&Device> {
         self.devices.get(index)?.get().map(Box::as_ref)
+    }
+
+    /// The device whose arena holds the address, locked.
+    fn lock_owner(&self, address: usize) -> Option<Locked<'_>> {
+        self.devices_in_use().map(Device::lock).find(|state| state.arena.owns_address(address))
     }
 
     fn device_with_ordinal(&self, ordinal: Ordinal) -> Option<&Device> {

@@ -39,7 +39,7 @@ pub enum PointerKind {
 
 impl Runtime {
     pub fn describe(&self, address: usize) -> Pointer {
-        let owner = self.devices_in_use().map(|device| device.lock()).find(|state| state.arena.owns_address(address));
+        let owner = self.lock_owner(address);
         owner.map_or(Pointer::Foreign, |mut state| state.facts(address).map_or(Pointer::Dead, Pointer::Live))
     }
 }

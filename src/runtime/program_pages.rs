@@ -69,7 +69,7 @@ impl Runtime {
         retain: impl FnOnce() -> DriverResult<MemoryHandle>,
     ) -> Answer<MemoryHandle> {
         // The driver refuses it for the memory that vramp stands in for.
-        if self.devices_in_use().any(|device| device.lock().arena.owns_address(address)) {
+        if self.lock_owner(address).is_some() {
             return Answer::Refused(Code::INVALID_VALUE);
         }
         let pages = &mut *self.program_pages.lock();

@@ -114,7 +114,7 @@ impl Runtime {
     }
 
     pub fn export(&'static self, address: usize) -> Answer<IpcHandle> {
-        let owner = self.devices_in_use().find(|device| device.lock().arena.owns_address(address));
+        let owner = self.lock_owner(address).map(|state| state.device);
         let Some((device, _)) = owner.zip(self.current_device()) else { return Answer::Forward };
         let started = self.start_ipc_server().and_then(|server| Ok((server.id, channel::secret()?)));
         let Ok((server, fresh)) = started.inspect_err(|error| tracing::warn!(%error, "cannot share memory")) else {
@@ -186,7 +186,7 @@ impl Runtime {
     }
 
     pub fn close_import(&self, address: usize) -> Answer<()> {
-        let owner = self.devices_in_use().map(|device| device.lock()).find(|state| state.arena.owns_address(address));
+        let owner = self.lock_owner(address);
         let Some(mut state) = owner else { return Answer::Forward };
         let Some(mut import) = state.sharing.imports.remove(&address) else {
             return Answer::Refused(Code::INVALID_VALUE);
