@@ -37,11 +37,11 @@ impl Pointer {
     /// The answers that differ from the driver's.
     fn correction(&self, attribute: Attribute, address: usize) -> Option<Value> {
         use PointerKind::{Fixed, Plain, Pooled};
-        let Self::Live(PointerFacts { range, kind }) = self else { return None };
+        let Self::Live(PointerFacts { range, kind, sync_memops }) = self else { return None };
         Some(match (attribute, *kind) {
             (Attribute::RANGE_START, _) => Value::Wide(range.start),
             (Attribute::RANGE_SIZE, _) => Value::Wide(range.len()),
-            (Attribute::SYNC_MEMOPS, _) => Value::Narrow(1),
+            (Attribute::SYNC_MEMOPS, _) => Value::Narrow((*sync_memops).into()),
             (Attribute::HANDLE_TYPES, _) => Value::Wide(0),
             (Attribute::BUFFER_ID, Plain { buffer_id, .. } | Pooled { buffer_id, .. }) => Value::Wide(buffer_id),
             (Attribute::CONTEXT, Plain { context, .. }) => Value::Wide(context.0),
@@ -107,8 +107,11 @@ pub unsafe extern "C" fn get_several(
 
 pub unsafe extern "C" fn set(value: *const c_void, attribute: u32, address: usize) -> Code {
     guarded(|runtime| match runtime.describe(address) {
-        // The driver has it set on its own allocations from the start, and refuses to set it on mapped memory.
-        Pointer::Live(_) if Attribute(attribute) == Attribute::SYNC_MEMOPS && !value.is_null() => Code::SUCCESS,
+        Pointer::Live(_) if Attribute(attribute) == Attribute::SYNC_MEMOPS && !value.is_null() => {
+            // SAFETY: the caller gives this attribute's value, which is an unsigned int.
+            runtime.set_sync_memops(address, unsafe { value.cast::<u32>().read_unaligned() } != 0);
+            Code::SUCCESS
+        }
         // SAFETY: the arguments are the caller's.
         pointer => unsafe {
             invoke!(runtime.driver().table.pointer_set, value, attribute, pointer.for_driver(address))

@@ -36,8 +36,20 @@ pub(super) struct Allocations {
     young_addresses: [usize; YOUNG_SLOTS],
     young: [Allocation; YOUNG_SLOTS],
     old: FxHashMap<usize, Allocation>,
-    /// Buffer ids by address. Keeping order is slow, so it starts at the first question about a pointer.
-    in_order: Option<BTreeMap<usize, usize>>,
+    /// Keeping order is slow, so it starts at the first question about a pointer.
+    in_order: Option<BTreeMap<usize, Labels>>,
+}
+
+/// What only pointer queries need to know of an allocation.
+pub(super) struct Labels {
+    pub buffer_id: usize,
+    pub sync_memops: bool,
+}
+
+impl Labels {
+    fn new() -> Self {
+        Self { buffer_id: new_buffer_id(), sync_memops: false }
+    }
 }
 
 /// Never repeated, and far above the driver's own.
@@ -85,13 +97,14 @@ impl Allocations {
         }
     }
 
-    /// The allocation around an address, after its start and its buffer id.
-    pub fn around(&mut self, address: usize) -> Option<(usize, usize, Allocation)> {
+    /// The allocation around an address, after its start and its labels.
+    pub fn around(&mut self, address: usize) -> Option<(usize, &mut Labels, Allocation)> {
         if self.in_order.is_none() {
-            self.in_order = Some(self.iter().map(|(start, _)| (start, new_buffer_id())).collect());
+            self.in_order = Some(self.iter().map(|(start, _)| (start, Labels::new())).collect());
         }
-        let (&start, &id) = self.in_order.as_ref()?.range(..=address).next_back()?;
-        self.get(start).filter(|found| address - start < found.size).map(|found| (start, id, *found))
+        let start = *self.in_order.as_ref()?.range(..=address).next_back()?.0;
+        let found = *self.get(start).filter(|found| address - start < found.size)?;
+        Some((start, self.in_order.as_mut()?.get_mut(&start)?, found))
     }
 
     #[inline(always)]
@@ -118,7 +131,7 @@ impl Allocations {
     #[inline(never)]
     fn keep_order(&mut self, address: usize, live: bool) {
         if let Some(in_order) = &mut self.in_order {
-            _ = if live { in_order.insert(address, new_buffer_id()) } else { in_order.remove(&address) };
+            _ = if live { in_order.insert(address, Labels::new()) } else { in_order.remove(&address) };
         }
     }
 

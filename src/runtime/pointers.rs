@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::Runtime;
-use super::allocations::Source;
+use super::allocations::{Labels, Source};
 use super::device::Locked;
 use crate::driver::{Context, Ordinal, Pool};
 
@@ -18,6 +18,7 @@ pub enum Pointer {
 pub struct PointerFacts {
     pub range: Range<usize>,
     pub kind: PointerKind,
+    pub sync_memops: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -42,6 +43,15 @@ impl Runtime {
         let owner = self.lock_owner(address);
         owner.map_or(Pointer::Foreign, |mut state| state.facts(address).map_or(Pointer::Dead, Pointer::Live))
     }
+
+    /// The flag is only remembered, since the driver refuses to set it on mapped memory.
+    pub fn set_sync_memops(&self, address: usize, value: bool) {
+        if let Some(mut state) = self.lock_owner(address)
+            && let Some((_, labels, _)) = state.allocations.around(address)
+        {
+            labels.sync_memops = value;
+        }
+    }
 }
 
 impl Locked<'_> {
@@ -54,17 +64,18 @@ impl Locked<'_> {
             return Some(PointerFacts {
                 range: base..base + size,
                 kind: PointerKind::Fixed { device: self.device.ordinal },
+                sync_memops: false,
             });
         }
         drop(fixed);
         if let Some(facts) = self.sharing.import_facts(address) {
             return Some(facts);
         }
-        let (start, buffer_id, allocation) = self.allocations.around(address)?;
+        let (start, &mut Labels { buffer_id, sync_memops }, allocation) = self.allocations.around(address)?;
         let kind = match allocation.source {
             Source::Plain(_, context) => PointerKind::Plain { buffer_id, context, exportable: self.arena.can_export() },
             _ => PointerKind::Pooled { buffer_id, pool: self.device.default_pool.unwrap_or_default() },
         };
-        Some(PointerFacts { range: start..start + allocation.size, kind })
+        Some(PointerFacts { range: start..start + allocation.size, kind, sync_memops })
     }
 }

@@ -83,7 +83,7 @@ impl Sharing {
     pub fn import_facts(&self, address: usize) -> Option<PointerFacts> {
         let (&start, &Import { size, buffer_id, context, .. }) = self.imports.range(..=address).next_back()?;
         let kind = PointerKind::Plain { buffer_id, context, exportable: false };
-        (address - start < size).then_some(PointerFacts { range: start..start + size, kind })
+        (address - start < size).then_some(PointerFacts { range: start..start + size, kind, sync_memops: false })
     }
 
     pub fn close_imports_of(&mut self, arena: &mut Arena, context: Context) {

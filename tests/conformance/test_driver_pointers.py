@@ -42,6 +42,18 @@ def test_sync_memops_can_be_set_on_plain_memory(cuda, gpu):
     assert cuda.cuPointerGetAttribute(cu.POINTER_SYNC_MEMOPS, pointer) == 1
 
 
+@pytest.mark.parametrize("ordered", [False, True])
+def test_sync_memops_starts_clear_and_reads_as_it_was_last_set(cuda, gpu, ordered):
+    pointer = cuda.cuMemAllocAsync(64 * PAGE, 0) if ordered else cuda.cuMemAlloc_v2(64 * PAGE)
+    gpu.defer(cuda.status.cuMemFree_v2, pointer)
+    cuda.cuCtxSynchronize()
+    readings = [cuda.cuPointerGetAttribute(cu.POINTER_SYNC_MEMOPS, pointer)]
+    for value in (1, 0):
+        cuda.cuPointerSetAttribute(ctypes.byref(ctypes.c_uint(value)), cu.POINTER_SYNC_MEMOPS, pointer)
+        readings.append(cuda.cuPointerGetAttribute(cu.POINTER_SYNC_MEMOPS, pointer))
+    assert readings == [0, 1, 0]
+
+
 def test_stream_ordered_memory_has_a_pool_and_no_context(cuda, gpu):
     pointer = cuda.cuMemAllocAsync(4096, 0)
     gpu.defer(cuda.status.cuMemFree_v2, pointer)

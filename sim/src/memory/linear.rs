@@ -39,6 +39,7 @@ pub struct Allocation {
     pub origin: Origin,
     pub backing: Backing,
     pub buffer_id: Id,
+    pub sync_memops: bool,
     /// The queue that holds its free.
     pub freed_in: Option<Id>,
 }
@@ -66,7 +67,7 @@ impl Origin {
 
 impl Allocation {
     pub fn new(size: usize, device: usize, context: Option<Id>, origin: Origin, backing: Backing) -> Self {
-        Self { size, device, context, origin, backing, buffer_id: new_id(), freed_in: None }
+        Self { size, device, context, origin, backing, buffer_id: new_id(), sync_memops: false, freed_in: None }
     }
 
     fn footprint(&self) -> usize {
@@ -104,7 +105,7 @@ impl Linear {
         let key = *self.reusable.range((queue, pool, size, 0)..(queue, pool, size + 1, 0)).next()?;
         self.reusable.remove(&key);
         let allocation = self.allocations.get_mut(&key.3)?;
-        (allocation.buffer_id, allocation.freed_in) = (new_id(), None);
+        (allocation.buffer_id, allocation.sync_memops, allocation.freed_in) = (new_id(), false, None);
         Some(key.3)
     }
 

@@ -38,6 +38,7 @@ struct Facts {
     host_pointer: usize,
     buffer_id: Id,
     is_managed: bool,
+    sync_memops: bool,
     device: Option<usize>,
     is_legacy_ipc_capable: bool,
     /// Start and size. For VMM memory this is the whole reservation.
@@ -67,7 +68,8 @@ impl Facts {
             IS_LEGACY_IPC_CAPABLE => narrow(self.is_legacy_ipc_capable.into()),
             RANGE_START => wide(self.range.0),
             RANGE_SIZE => wide(self.range.1),
-            MAPPED | SYNC_MEMOPS => narrow((self.memory_type != 0).into()),
+            MAPPED => narrow((self.memory_type != 0).into()),
+            SYNC_MEMOPS => narrow(self.sync_memops.into()),
             ALLOWED_HANDLE_TYPES => wide(self.handle_types as usize),
             IS_RDMA_CAPABLE => narrow(self.is_rdma_capable.into()),
             ACCESS_FLAGS => narrow(self.access),
@@ -95,6 +97,7 @@ impl Sim {
             host_pointer: if on_host || is_managed { address } else { 0 },
             buffer_id: allocation.buffer_id,
             is_managed,
+            sync_memops: allocation.sync_memops,
             device: Some(allocation.device),
             is_legacy_ipc_capable: matches!(allocation.origin, Origin::Plain),
             range: (base, allocation.size),
@@ -146,6 +149,7 @@ pub fn get_attributes(sim: &mut Sim, count: u32, attributes: Ptr<u32>, outs: Ptr
 pub fn set_attribute(sim: &mut Sim, value: Ptr<u32>, attribute: u32, address: usize) -> Result {
     ensure(attribute == SYNC_MEMOPS, INVALID_VALUE)?;
     ensure(sim.vmm.mapping_containing(address).is_none(), NOT_SUPPORTED)?;
-    sim.linear.containing(address).ok_or(INVALID_VALUE)?;
-    value.read().map(drop)
+    let (base, _) = sim.linear.containing(address).ok_or(INVALID_VALUE)?;
+    sim.linear.allocations.get_mut(&base).ok_or(INVALID_VALUE)?.sync_memops = value.read()? != 0;
+    Ok(())
 }

@@ -7,7 +7,8 @@ from .world import Block, Kind
 
 Attribute = cu.CUpointer_attribute
 # The peer-to-peer tokens (5) are obsolete, and those from 18 on describe the pages behind an allocation.
-ATTRIBUTES = [Attribute(number) for number in range(1, 18) if number != 5]
+# The driver shares SYNC_MEMOPS (6) among neighbours, so it is read only just after it is set.
+ATTRIBUTES = [Attribute(number) for number in range(1, 18) if number not in (5, 6)]
 ADDRESSES = {
     Attribute.CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
     Attribute.CU_POINTER_ATTRIBUTE_HOST_POINTER,
