@@ -67,6 +67,12 @@ impl Device {
         sizes.split(',').map(|size| size.trim().parse().ok().map(Self::new)).collect::<Option<_>>().unwrap_or_default()
     }
 
+    /// Keeps the devices that a list of numbers names, in its order. It ends at the first that names none.
+    pub fn visible(devices: Vec<Self>, list: &str) -> Vec<Self> {
+        let mut devices: Vec<_> = devices.into_iter().map(Some).collect();
+        list.split(',').map_while(|number| devices.get_mut(number.trim().parse::<usize>().ok()?)?.take()).collect()
+    }
+
     fn new(total: usize) -> Self {
         let pool = new_id();
         Self {

@@ -74,9 +74,20 @@ pub fn thread_id() -> Id {
 
 impl Sim {
     fn new() -> Self {
-        let devices = Device::from_environment();
+        let mut sim = Self::default();
+        sim.set_devices(Device::from_environment());
+        sim
+    }
+
+    /// Like the driver, it reads `CUDA_VISIBLE_DEVICES` no earlier than `cuInit`.
+    pub fn show_only(&mut self, list: &str) {
+        let all = std::mem::take(&mut self.devices);
+        self.set_devices(Device::visible(all, list));
+    }
+
+    fn set_devices(&mut self, devices: Vec<Device>) {
         let pools = devices.iter().enumerate().map(|(ordinal, device)| (device.default_pool, Pool::new(ordinal)));
-        Self { pools: pools.collect(), devices, ..Self::default() }
+        (self.pools, self.devices) = (pools.collect(), devices);
     }
 
     pub fn thread(&mut self) -> &mut Thread {

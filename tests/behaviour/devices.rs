@@ -44,3 +44,15 @@ fn an_unused_device_gets_no_context() {
         assert_eq!(gpu.sim().get("contexts"), 1);
     });
 }
+
+#[test]
+fn devices_are_numbered_as_the_program_sees_them() {
+    let machine = Machine::with_devices(&[GIB, 2 * GIB, 4 * GIB]).variable("CUDA_VISIBLE_DEVICES", "2,0");
+    machine.variable("VRAMP_MAX_VRAM", "0=50%").simulate(|gpu| {
+        gpu.alloc(4 * MIB);
+        let [used, idle] = [0, 1].map(|device| gpu.stats(Ordinal(device)).unwrap());
+        assert_eq!((used.total_bytes, used.cap_bytes, used.held_bytes), (4 * GIB, 2 * GIB, 4 * MIB));
+        assert_eq!((idle.total_bytes, gpu.sim().get("contexts")), (0, 1));
+        assert_eq!(gpu.stats(Ordinal(2)).unwrap_err().kind, ErrorKind::InvalidArgument);
+    });
+}

@@ -32,6 +32,9 @@ impl EntryPoint {
 
 pub fn init(sim: &mut Sim, flags: u32) -> Result {
     ensure(flags == 0, INVALID_VALUE)?;
+    if let (false, Ok(list)) = (sim.initialized, std::env::var("CUDA_VISIBLE_DEVICES")) {
+        sim.show_only(&list);
+    }
     ensure(!sim.devices.is_empty(), NO_DEVICE)?;
     if !sim.initialized {
         os::after_fork_in_child(note_fork);
