@@ -220,8 +220,9 @@ impl Locked<'_> {
     pub fn supply(&mut self, handle: ModelHandle) -> Result<Supply> {
         let State { arena, models, plain, ordered, pool, .. } = &mut **self;
         let model = models.get(handle.0).ok_or_else(not_a_model)?;
-        let for_activations =
-            model.heap_need(std::mem::replace(&mut pool.recent_peak, pool.used)).saturating_sub(pool.used);
+        let heap_need = model.heap_need(std::mem::replace(&mut pool.recent_peak, pool.used));
+        // The need allows for the gaps between live blocks, so those that are there now count towards it.
+        let for_activations = heap_need.saturating_sub(pool.used.max(ordered.reserved() - ordered.idle()));
         // The plan sets this aside itself.
         let activations = model.activation_bytes().min(plain.reserved() + ordered.reserved());
         Ok(Supply {

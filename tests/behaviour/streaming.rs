@@ -110,6 +110,34 @@ fn activations_take_memory_from_the_model_which_then_settles() {
 }
 
 #[test]
+fn activations_cost_the_model_little_more_than_their_peak() {
+    const CAP: usize = 1024 * MIB;
+    Machine::capped(CAP).run(|gpu| {
+        let network = Network::new(gpu, None, &[[18 * MIB, 18 * MIB, 36 * MIB, 24 * MIB]; 10].concat());
+        let alloc = |size| gpu.cuda.alloc_async(size * MIB, gpu.stream).unwrap();
+        let free = |address| gpu.cuda.free_async(address, gpu.stream).unwrap();
+        // The tensors of a diffusion transformer's block. The live ones peak at 405 MiB.
+        let block = |hidden, first| {
+            let [normed, expanded] = [27, 108].map(alloc);
+            network.run([first]);
+            let [gated, query, key, value] = [108, 27, 27, 27].map(alloc);
+            free(expanded);
+            network.run([first + 1]);
+            [54; 3].map(alloc).into_iter().for_each(free);
+            let attended = alloc(27);
+            [query, key, value].into_iter().for_each(free);
+            let joined = alloc(135);
+            network.run([first + 2, first + 3]);
+            let next = alloc(27);
+            [normed, gated, attended, joined, hidden].into_iter().for_each(free);
+            next
+        };
+        settled(gpu, &network, || free((0..40).step_by(4).fold(alloc(27), block)));
+        assert!(network.stats().budget >= CAP - 405 * MIB * 11 / 8, "{:?}", network.stats());
+    });
+}
+
+#[test]
 fn models_that_take_turns_keep_their_shares_and_one_that_runs_alone_takes_over() {
     Machine::capped(288 * MIB).run(|gpu| {
         let [first, second] = [(); 2].map(|()| Network::new(gpu, None, &layers()));

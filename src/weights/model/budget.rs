@@ -63,7 +63,7 @@ impl Budget {
         }
         self.heap_peaks[0] = self.heap_peaks[0].max(peak);
         let peak = self.heap_peaks[0].max(self.heap_peaks[1]);
-        peak + peak / 4 + 4 * GRAIN
+        peak + peak / 4 + 2 * GRAIN
     }
 
     /// What a plan may count on. Models that take turns each keep what they have, and a `greedy` one takes it all.
