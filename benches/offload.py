@@ -9,8 +9,8 @@ import traceback
 
 import contenders
 
-CASES = ("blocks", "llama", "flux", "fits", "file")
-CASES_OF = {"accelerate": CASES[:3], "diffusers": CASES[:3], "comfy-aimdo": CASES[:1], "vramp": CASES}
+CASES = ("blocks", "llama", "flux", "small-flux", "llama-fits", "blocks-fit", "file")
+CASES_OF = {"accelerate": CASES[:4], "diffusers": CASES[:4], "comfy-aimdo": CASES[:1], "vramp": CASES}
 FAILED = "failed cases"
 
 

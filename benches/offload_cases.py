@@ -29,7 +29,7 @@ Rows = Iterator[tuple[str, float]]
 WARM_UP_PASSES, TIMED_PASSES = 2, 5
 # vramp's plan follows the activations and the timings of the last few passes.
 SETTLING_PASSES = 10
-FITTING_ROUNDS = 12
+FITTING_ROUNDS = 8
 
 
 @dataclass
@@ -133,17 +133,18 @@ def over_the_cap(build: Callable[[], Subject], contender: str) -> Rows:
             yield from overlap(name, subject, workload)
 
 
-def fits(contender: str) -> Rows:
-    """Decoding is bound by the host, so it shows the guard's cost most. The models alternate, to share any noise."""
-    subject = offload_models.llama()
-    [decode] = subject.workloads.values()
+def fits(build: Callable[[], Subject], contender: str) -> Rows:
+    """The two models take turns at going first, to share any noise."""
+    subject = build()
+    name, workload = next(iter(subject.workloads.items()))
     models: list[nn.Module] = [subject.model, vramp.torch.offload(copy.deepcopy(subject.model))]
-    check_output("fits", *(decode(model) for model in models))
-    rounds = [[seconds_of(functools.partial(decode, model)) for model in models] for _ in range(FITTING_ROUNDS)]
-    print(f"fits: {vramp.torch.stats(models[1])}", file=sys.stderr)
-    for name, times in zip(("resident", "offloaded"), zip(*rounds)):
-        yield f"Llama that fits: {name}, ms", statistics.median(times) / subject.passes * 1e3
-    yield "Llama that fits: percentage of resident", 100 * statistics.median(ours / plain for plain, ours in rounds)
+    check_output(name, *(workload(model) for model in models))
+    times: list[list[float]] = [[], []]
+    for index in [0, 1, 1, 0] * FITTING_ROUNDS:
+        times[index].append(seconds_of(functools.partial(workload, models[index])) / subject.passes)
+    resident, offloaded = map(statistics.median, times)
+    yield f"{name}, fitting: resident, ms", resident * 1e3
+    yield f"{name}, fitting: percentage over resident", 100 * (offloaded / resident - 1)
 
 
 def host_bytes() -> tuple[int, int]:
@@ -179,7 +180,10 @@ def from_files(contender: str) -> Rows:
 CASES: dict[str, Callable[[str], Rows]] = {
     "blocks": functools.partial(over_the_cap, offload_models.blocks),
     "llama": functools.partial(over_the_cap, offload_models.llama),
-    "flux": functools.partial(over_the_cap, offload_models.flux),
-    "fits": fits,
+    "flux": functools.partial(over_the_cap, functools.partial(offload_models.flux, 19, 38)),
+    "small-flux": functools.partial(over_the_cap, functools.partial(offload_models.flux, 3, 8)),
+    # Decoding is bound by the host, so it shows the guard's cost most.
+    "llama-fits": functools.partial(fits, offload_models.llama),
+    "blocks-fit": functools.partial(fits, offload_models.blocks),
     "file": from_files,
 }

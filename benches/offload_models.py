@@ -92,12 +92,13 @@ def llama() -> Subject:
     return Subject(model, {"Llama decoding": decode}, NEW_TOKENS)
 
 
-def flux() -> Subject:
+def flux(double_blocks: int, single_blocks: int) -> Subject:
     from diffusers import FluxTransformer2DModel
 
     image_tokens, text_tokens = 4096, 512
     with torch.device("cuda"):
-        model = FluxTransformer2DModel(num_layers=3, num_single_layers=8).bfloat16().eval()
+        model = FluxTransformer2DModel(num_layers=double_blocks, num_single_layers=single_blocks)
+        model = model.bfloat16().eval()
         inputs = {
             "hidden_states": torch.randn(1, image_tokens, 64).bfloat16(),
             "encoder_hidden_states": torch.randn(1, text_tokens, 4096).bfloat16(),
@@ -106,4 +107,4 @@ def flux() -> Subject:
             "img_ids": torch.rand(image_tokens, 3) * 64,
             "txt_ids": torch.zeros(text_tokens, 3),
         }
-    return Subject(model, {"Flux, 1024 by 1024": lambda model: model(**inputs).sample})
+    return Subject(model, {f"Flux, {double_blocks + single_blocks} blocks": lambda model: model(**inputs).sample})

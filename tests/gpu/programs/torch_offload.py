@@ -197,7 +197,8 @@ def generating_while_the_cache_grows():
     expected = logits()
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder, max_shard_size="200MB")
-        with vramp.torch.meta_parameters():
+        # The rotary frequencies are not in the file, and the CPU would round them differently.
+        with DEVICE, vramp.torch.meta_parameters():
             model = LlamaForCausalLM(config).eval()
         gc.collect()
         under_cap(model, weights=folder)
