@@ -74,7 +74,10 @@ impl Locker {
             Some((listed, registration)) if listed.start <= start => {
                 let until = listed.end.min(end);
                 let bytes = pages.slice(0..until - start);
-                (until, registration.upgrade().map(|registration| Locked { bytes, registration }))
+                // Sharing one that reaches further would keep pages locked after the program has freed them, and
+                // copies from new memory at those addresses would read the old pages.
+                let shared = (listed == (start..until)).then(|| registration.upgrade()).flatten();
+                (until, shared.map(|registration| Locked { bytes, registration }))
             }
             next => {
                 let until = next.map_or(end, |(listed, _)| listed.start);

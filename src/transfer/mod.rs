@@ -14,7 +14,7 @@ mod workers;
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -45,7 +45,8 @@ pub struct Transfers {
     locker: Arc<Locker>,
     lockers: Workers,
     staging: Staging,
-    files: Mutex<FxHashMap<Version, Weak<Origin>>>,
+    /// By name too, since a source fails once the name that it was opened under is gone.
+    files: Mutex<FxHashMap<(PathBuf, Version), Weak<Origin>>>,
 }
 
 impl Transfers {
@@ -64,7 +65,7 @@ impl Transfers {
         Source::of_memory(&self.locker, bytes)
     }
 
-    /// Checks the range now. The sources of one file share its descriptor and mapping.
+    /// Checks the range now. The sources of one path share its descriptor and mapping.
     pub fn file(&self, path: &Path, offset: u64, len: usize) -> Result<Source> {
         self.open(path).map_err(|error| file_error(path, offset, error))?.checked_slice(offset, len)
     }
@@ -75,17 +76,15 @@ impl Transfers {
 
     fn open(&self, path: &Path) -> std::io::Result<Source> {
         let version = Version::at(path)?;
-        let known = self.files.lock().get(&version).and_then(Weak::upgrade).map(Source::whole);
-        // It may have been opened under another name, which is gone now.
-        let is_usable = |file: &OpenFile| file.path == path || file.check_path(0).is_ok();
-        if let Some(source) = known.filter(|source| source.file().is_some_and(is_usable)) {
-            return Ok(source);
+        let key = (std::path::absolute(path)?, version);
+        if let Some(origin) = self.files.lock().get(&key).and_then(Weak::upgrade) {
+            return Ok(Source::whole(origin));
         }
         let file = OpenFile::open(path)?;
-        let (version, origin) = (file.version, Origin::of_file(&self.locker, file));
+        let (key, origin) = ((file.path.clone(), file.version), Origin::of_file(&self.locker, file));
         let mut files = self.files.lock();
         files.retain(|_, origin| origin.strong_count() > 0);
-        files.insert(version, Arc::downgrade(&origin));
+        files.insert(key, Arc::downgrade(&origin));
         Ok(Source::whole(origin))
     }
 

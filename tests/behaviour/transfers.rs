@@ -184,7 +184,13 @@ fn sources_that_overlap_share_registrations() {
         drop(middle);
         assert!(whole.is_locked());
         gpu.assert_arrives(&whole.slice(77..2 * MIB), &all[77..2 * MIB], true);
+        // The program may now free the rest, and new memory there must not be taken for the locked pages.
+        let part = gpu.memory(&all[..MIB / 2]);
+        gpu.assert_arrives(&part, &all[..MIB / 2], true);
         drop(whole);
+        gpu.assert_arrives(&part, &all[..MIB / 2], true);
+        assert!(part.is_locked() && !gpu.cuda.is_page_locked(&host_bytes(&all[MIB / 2..][..1]).range().addresses()));
+        drop(part);
         assert_eq!(gpu.sim().get("registered_bytes"), 0);
     });
 }
@@ -395,8 +401,10 @@ fn a_new_link_is_no_change_and_a_rewritten_file_can_be_opened_again() {
         let mut sample = Sample::new(0, 2 * MIB);
         let (old, link) = (sample.source(gpu), sample.path.with_extension("link"));
         fs::hard_link(&sample.path, &link).unwrap();
+        let by_link = gpu.transfers().whole_file(&link).unwrap();
         gpu.assert_arrives(&old, &sample.bytes, true);
         fs::remove_file(link).unwrap();
+        assert!(old.verify().is_ok() && by_link.verify().is_err_and(|error| error.message.contains(".link, at")));
         sample.bytes = noise(2 * MIB);
         sample.writer().write_all_at(&sample.bytes, 0).unwrap();
         gpu.assert_arrives(&sample.source(gpu), &sample.bytes, true);
