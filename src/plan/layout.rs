@@ -5,6 +5,15 @@ use std::ops::Range;
 use super::lists::Lists;
 use super::{Placement, Problem, Weight};
 
+/// One use of a weight in a pass. A *piece* is the part of one weight in one page.
+pub struct Use {
+    pub step: usize,
+    pub weight: Weight,
+    pub pages: Range<usize>,
+    /// Pieces are numbered in order of their first use.
+    pub first_piece: usize,
+}
+
 /// Steps from `pass_steps` on are *stray*: one for each weight that the order omits, which must still fit if asked for.
 pub struct Layout<'a> {
     pub page_size: usize,
@@ -14,6 +23,8 @@ pub struct Layout<'a> {
     pub step_weights: Lists,
     pub step_pages: Lists,
     pub page_steps: Lists,
+    /// In order and self-contained, so that a simulation reads memory in sequence whatever the addresses.
+    pub uses: Vec<Use>,
     pub used_pages: usize,
     /// What is left for resident pages and the ring.
     pub budget_pages: usize,
@@ -45,6 +56,18 @@ impl<'a> Layout<'a> {
             step_pages.push(pages.filter(|&page| seen.first_in(step, page)));
         }
 
+        let (mut uses, mut first_pieces, mut pieces) = (Vec::new(), vec![None; weights.len()], 0);
+        for (step, ids) in step_weights.iter().take(order.len()).enumerate() {
+            uses.extend(ids.iter().map(|&id| {
+                let pages = weight_pages[id].clone();
+                let first_piece = *first_pieces[id].get_or_insert_with(|| {
+                    pieces += pages.len();
+                    pieces - pages.len()
+                });
+                Use { step, weight: weights[id], pages, first_piece }
+            }));
+        }
+
         Self {
             page_size,
             weights,
@@ -53,6 +76,7 @@ impl<'a> Layout<'a> {
             page_steps: step_pages.transposed(page_count),
             step_weights,
             step_pages,
+            uses,
             used_pages: (0..page_count).filter(|&page| seen.ever(page)).count(),
             budget_pages: problem.budget.saturating_sub(problem.activation_bytes) / page_size,
         }
@@ -71,8 +95,7 @@ impl<'a> Layout<'a> {
         self.page_steps.iter().map(placement).collect()
     }
 
-    pub fn bytes_in_page(&self, id: usize, page: usize) -> usize {
-        let Weight { offset, size, .. } = self.weights[id];
+    pub fn bytes_in_page(&self, Weight { offset, size, .. }: Weight, page: usize) -> usize {
         (offset + size).min((page + 1) * self.page_size) - offset.max(page * self.page_size)
     }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::layout::Layout;
+use super::layout::{Layout, Use};
 use super::timings::{COPY_SECONDS, SEGMENT_SECONDS, Timings};
 use super::{Plan, SourceKind};
 
@@ -33,29 +33,23 @@ struct Slot {
     used_at: usize,
 }
 
-/// A *piece* is the part of one weight in one page. Each is copied when its own weight is needed.
+/// Each piece is copied when its own weight is needed.
 struct Ring<'a> {
     layout: &'a Layout<'a>,
     timings: &'a Timings,
     plan: &'a Plan,
     slots: Vec<Slot>,
-    first_piece: Vec<usize>,
     piece_copied_at: Vec<usize>,
 }
 
 impl Traffic {
     pub fn new(layout: &Layout, timings: &Timings, plan: &Plan) -> Self {
-        let mut pieces = 0;
-        let first_piece = layout.weight_pages.iter().map(|pages| {
-            pieces += pages.len();
-            pieces - pages.len()
-        });
+        let pieces = layout.weight_pages.iter().map(Range::len).sum();
         let mut ring = Ring {
             layout,
             timings,
             plan,
             slots: vec![Slot::default(); plan.ring_pages],
-            first_piece: first_piece.collect(),
             piece_copied_at: vec![0; pieces],
         };
         // The first pass fills the ring; every later one finds it as the second does.
@@ -93,12 +87,11 @@ impl Traffic {
 impl Ring<'_> {
     fn play(&mut self, pass_start: usize) -> Traffic {
         let mut traffic = Traffic::default();
+        let mut uses = self.layout.uses.iter().peekable();
         for steps in self.plan.segments() {
             let mut load = Load { steps: steps.clone(), link_seconds: 0.0, lead: None };
-            for step in steps {
-                for &id in &self.layout.step_weights[step] {
-                    self.load_weight(id, pass_start, step, &mut load, &mut traffic);
-                }
+            while let Some(used) = uses.next_if(|used| used.step < steps.end) {
+                self.load_weight(used, pass_start, &mut load, &mut traffic);
             }
             if load.link_seconds > 0.0 {
                 load.link_seconds += SEGMENT_SECONDS;
@@ -108,11 +101,10 @@ impl Ring<'_> {
         traffic
     }
 
-    fn load_weight(&mut self, id: usize, pass_start: usize, step: usize, load: &mut Load, traffic: &mut Traffic) {
-        let now = pass_start + step;
-        let source = self.layout.weights[id].source;
+    fn load_weight(&mut self, used: &Use, pass_start: usize, load: &mut Load, traffic: &mut Traffic) {
+        let (now, source) = (pass_start + used.step, used.weight.source);
         let mut run_end = None;
-        for (piece, page) in (self.first_piece[id]..).zip(self.layout.weight_pages[id].clone()) {
+        for (piece, page) in (used.first_piece..).zip(used.pages.clone()) {
             let Some(slot) = self.plan.pages[page].slot() else { continue };
             let slot = &mut self.slots[slot];
             if slot.page != Some(page) {
@@ -127,7 +119,7 @@ impl Ring<'_> {
             }
             self.piece_copied_at[piece] = now;
 
-            let bytes = self.layout.bytes_in_page(id, page);
+            let bytes = self.layout.bytes_in_page(used.weight, page);
             traffic.streamed_bytes += bytes;
             if source == SourceKind::File && copied_at < pass_start {
                 traffic.file_bytes += bytes;
