@@ -18,6 +18,14 @@ READS_NO_VALUES = {
     *(f"aten::{name}_like" for name in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")),
     *(f"aten::new_{name}" for name in ("empty", "empty_strided", "zeros", "ones", "full")),
 }
+# They write their running statistics in training without saying so.
+BATCH_NORMS = {"aten::native_batch_norm", "aten::cudnn_batch_norm"}
+STATISTICS, IS_TRAINING = slice(3, 5), 5
+SPARSE_PARTS = {
+    torch.sparse_coo: ("_values", "_indices"),
+    **dict.fromkeys((torch.sparse_csr, torch.sparse_bsr), ("values", "crow_indices", "col_indices")),
+    **dict.fromkeys((torch.sparse_csc, torch.sparse_bsc), ("values", "ccol_indices", "row_indices")),
+}
 OWN_KERNELS = (DispatchKey.CUDA, DispatchKey.CPU, DispatchKey.CompositeExplicitAutograd)
 
 
@@ -132,6 +140,7 @@ class Traits:
     links_views: bool
     reads_values: bool
     changes_layout: bool
+    is_batch_norm: bool
     # The position and name of each argument that it writes.
     written: tuple[tuple[int, str], ...]
 
@@ -146,6 +155,7 @@ def _traits(operator: OpOverload) -> Traits:
         links_views=has_kernel(name, DispatchKey.ADInplaceOrView),
         reads_values=not (operator.is_view and operator.namespace == "aten") and schema.name not in READS_NO_VALUES,
         changes_layout=torch.Tag.inplace_view in operator.tags or schema.name == "aten::set_",
+        is_batch_norm=schema.name in BATCH_NORMS,
         written=tuple(
             (position, argument.name)
             for position, argument in enumerate(schema.arguments)
@@ -167,6 +177,8 @@ def _dispatch(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any
         targets = [args[position] if position < len(args) else kwargs.get(name) for position, name in traits.written]
         if written := _weights_in(targets):
             return _write(operator, args, kwargs, weights, written)
+    if traits.is_batch_norm and args[IS_TRAINING] and (written := _weights_in(args[STATISTICS])):
+        return _write(operator, args, kwargs, weights, written)
     run = functools.partial(_call, operator, args, kwargs, _unguarded)
     return _guard_views(_holding(weights, run) if traits.reads_values else run(), weights)
 
@@ -213,12 +225,26 @@ def _guard_views(result: Any, weights: list[StreamedWeight]) -> Any:
     """It goes by the storage, since some operators return views without saying so."""
     if isinstance(result, list | tuple):
         return type(result)(_guard_views(item, weights) for item in result)
-    if isinstance(result, torch.Tensor) and torch._C._has_storage(result):
-        storage = torch._C._storage_address(result)
+    if not isinstance(result, torch.Tensor):
+        return result
+    for part in _dense_parts(result):
+        storage = torch._C._storage_address(part) if torch._C._has_storage(part) else None
         for weight in weights:
             if storage == weight.storage._cdata:
+                if part is not result or result.is_nested:
+                    raise unsupported(_no_address(weight))
                 return GuardedTensor(weight, result)
     return result
+
+
+def _dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """A sparse tensor or a wrapper keeps the tensors that it was made from, and reads them with no guard."""
+    if type(tensor) is not torch.Tensor and hasattr(tensor, "__tensor_flatten__"):
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [part for value in inner if isinstance(value, torch.Tensor) for part in _dense_parts(value)]
+    if (parts := SPARSE_PARTS.get(tensor.layout)) is not None:
+        return [getattr(tensor, name)() for name in parts]
+    return [tensor]
 
 
 def _write(

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 from ._errors import unsupported
@@ -81,6 +82,9 @@ def _may_keep_operands(input: torch.Tensor, parameter: GuardedTensor, bias: torc
         or type(input) is not torch.Tensor
         or not parameter._is_whole
         or (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (input, parameter, bias)))
+        # A batched or dual tensor does not show that what it wraps requires a gradient.
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
         or torch._C._get_tracing_state()
         or torch._C._len_torch_dispatch_stack()
     )
