@@ -6,6 +6,7 @@ import os
 import pytest
 import torch
 from small_models import Mixed, fingerprint, offload, same, same_state, tokens
+from strict_fake import FakeStore
 from support import raises
 
 import vramp.torch
@@ -68,6 +69,55 @@ def test_shards_with_an_index(device, original, state, tmp_path):
     assert_refused(empty(), "FILE", "beside the index", weights=index)
 
 
+@pytest.mark.parametrize("index", ["model.fp16.safetensors.index.json", "model.safetensors.index.fp16.json"])
+def test_a_sharded_variant_is_used_only_if_it_is_alone(device, original, state, path, index):
+    other, shard = Mixed(), "model.fp16-00001-of-00002.safetensors"
+    save_file({key: other.state_dict()[key].clone() for key in state}, path.with_name(shard))
+    save_file({}, path.with_name("model.fp16-00002-of-00002.safetensors"))
+    path.with_name(index).write_text(json.dumps({"weight_map": dict.fromkeys(state, shard)}))
+    assert_same_model(offload(empty(), weights=path.parent), original, device)
+    path.unlink()
+    assert_same_model(offload(empty(), weights=path.parent), other, device)
+
+
+@pytest.mark.parametrize("name", ["", "..", "a\0", "\ud800", "a" * 300, 7], ids=lambda name: ascii(name)[:9])
+def test_an_index_that_names_no_file(tmp_path, name):
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"shift": name}}))
+    assert_refused(empty(), "FILE", "beside the index|too long", weights=tmp_path)
+
+
+def test_a_path_that_is_too_long(tmp_path):
+    assert_refused(empty(), "FILE", "too long", weights=tmp_path / ("a" * 300))
+
+
+def test_a_buffer_that_is_never_saved_ignores_the_file(device, original, state, path):
+    for scale in (torch.zeros(32), torch.zeros(5, dtype=torch.bool)):
+        save_file(state | {"scale": scale}, path)
+        assert_same_model(offload(empty(), weights=path), original, device)
+
+
+def test_an_unknown_type_matters_only_if_the_model_has_the_key(device, path):
+    header = {"weight": {"dtype": "F32", "shape": [1, 1], "data_offsets": [0, 4]}}
+    path.write_bytes(with_header(header | {"bias": {"dtype": "F4", "shape": [1], "data_offsets": [4, 8]}}))
+    assert offload(torch.nn.Linear(1, 1, bias=False), weights=path).weight.item() == 0
+    assert_refused(torch.nn.Linear(1, 1), "UNSUPPORTED", "`bias` in .*model.safetensors has the type F4", weights=path)
+
+
+def test_a_file_replaced_after_its_header_was_read(fake, state, path, monkeypatch):
+    model, declare = empty(), FakeStore.declare
+
+    def replace_then_declare(store, size, source):
+        if len(store.weights) == 3:
+            save_file(state | {"a": torch.ones(9)}, path.with_name("new"))
+            path.with_name("new").replace(path)
+        return declare(store, size, source)
+
+    monkeypatch.setattr(FakeStore, "declare", replace_then_declare)
+    # Reading a small tensor afterwards would notice the change.
+    del model.norm, model.conv.bias
+    assert_refused(model, "FILE", "has changed", weights=path)
+
+
 def test_streamed_weights_come_straight_from_the_file(fake, path):
     offload(empty(), weights=path)
     assert [type(weight.source) for weight in fake.stores[0].weights] == [vramp.FileSource] * 4
@@ -114,6 +164,10 @@ def test_a_tensor_that_does_not_match(device, state, path, value, code, message)
     assert_refused(empty(), code, message, weights=path)
 
 
+def bytes_at(begin, end):
+    return {"dtype": "U8", "shape": [end - begin], "data_offsets": [begin, end]}
+
+
 def with_header(header):
     text = header if isinstance(header, bytes) else json.dumps(header).encode()
     return len(text).to_bytes(8, "little") + text + bytes(8)
@@ -128,7 +182,10 @@ def with_header(header):
         (with_header(b"[" * 100_000), "not safetensors"),
         (with_header([]), "not a JSON object"),
         (with_header({"a": {"dtype": "F32", "shape": [-1], "data_offsets": [4, 0]}}), "malformed"),
-        (with_header({"a": {"dtype": "F4", "shape": [2], "data_offsets": [0, 1]}}), "type F4"),
+        (with_header({"a": {"dtype": "F4", "shape": [2], "data_offsets": [4, 0]}}), "malformed"),
+        (with_header({"a": bytes_at(0, 8), "b": bytes_at(4, 8)}), "`b` starts at offset .* should start at"),
+        (with_header({"a": bytes_at(0, 2), "b": bytes_at(4, 8)}), "`b` starts at offset .* should start at"),
+        (with_header({"a": bytes_at(0, 7)}), "tensors end at offset 75, but the file at 76"),
         (with_header({"a": {"dtype": "F32", "shape": [2], "data_offsets": [0, 4]}}), "wrong for F32"),
         (with_header({"a": {"dtype": "F32", "shape": [3], "data_offsets": [0, 12]}}), "offset 70 passes the end"),
     ],
@@ -139,11 +196,36 @@ def test_a_damaged_file_is_named(path, content, message):
     assert_refused(empty(), "FILE", f"model.safetensors: .*{message}", weights=path)
 
 
-def test_a_file_cut_short_is_never_mapped(fake, path):
+@pytest.mark.parametrize("was_mapped", [False, True])
+def test_a_file_cut_short_is_never_mapped(fake, path, was_mapped):
     model = offload(empty(), weights=path)
+    if was_mapped:
+        model.state_dict()
     os.truncate(path, 100)
     before = fingerprint(model)
     for use in (model.state_dict, lambda: vramp.torch.restore(model)):
         with raises("FILE", "has changed"):
             use()
     assert fingerprint(model) == before
+
+
+def test_a_mapping_that_was_written_never_becomes_a_source(fake, original, path):
+    model = offload(empty(), weights=path)
+    mapped = model.state_dict()
+    mapped["hidden.weight"][0].add_(1)
+    expected = model.hidden.weight.clone()
+    # The library reads a host source with the CPU, which is a bus error once the file is shorter.
+    assert fake.stores[0].weights[1].source.address != mapped["hidden.weight"].data_ptr()
+    mapped["conv.weight"].add_(1)
+    os.truncate(path, 100)
+    assert same(model.hidden.weight.clone(), expected)
+    with raises("FILE", "has changed"):
+        model.conv.weight.clone()
+
+
+def test_two_parameters_with_one_key_stay_apart(device, path):
+    save_file({"weight": torch.ones(32, 32)}, path)
+    model = torch.nn.ParameterList([torch.zeros(32, 32), torch.zeros(32, 32)])
+    offload(model, weights=path, rename=lambda name: "weight")
+    model.state_dict()["0"].add_(1)
+    assert [value.mean().item() for value in (*model, *model.state_dict().values())] == [2, 1, 2, 1]

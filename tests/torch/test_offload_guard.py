@@ -9,6 +9,7 @@ import torch
 from small_models import WIDTH, Mixed, fingerprint, is_streamed, offload, pair, same, same_state, tokens
 from support import raises
 from torch import nn
+from torch.autograd import forward_ad
 
 import vramp.torch
 
@@ -135,6 +136,25 @@ def test_adapters_train_through_frozen_weights(device):
     assert same_state(model.state_dict(), resident.state_dict())
 
 
+def tangent(model, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(model(forward_ad.make_dual(x.detach(), x))).tangent
+
+
+@pytest.mark.parametrize("transform", [tangent, lambda model, x: torch.vmap(model)(x)], ids=["dual", "vmap"])
+def test_backward_through_an_input_that_hides_its_gradient(device, transform):
+    models = pair(nn.Linear(WIDTH, WIDTH).requires_grad_(False), device)
+    x = torch.randn(4, WIDTH, device=device, requires_grad=True)
+    assert same(*(torch.autograd.grad(transform(model, x).square().sum(), x)[0] for model in models))
+
+
+def test_running_statistics_in_a_streamed_parameter_are_updated(device):
+    models, x = pair(nn.Linear(WIDTH, WIDTH).requires_grad_(False), device), torch.randn(4, WIDTH, device=device)
+    for model in models:
+        nn.functional.batch_norm(x, model.weight[0], model.weight[1], training=True)
+    assert same_state(*(model.state_dict() for model in models)) and same(*(model(x) for model in models))
+
+
 @pytest.mark.parametrize("foreach", [False, True])
 def test_streamed_parameters_can_be_trained(device, foreach):
     model, resident = pair(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH)), device)
@@ -191,6 +211,30 @@ def test_what_cannot_work_is_refused_and_changes_nothing(device, misuse):
     with raises("UNSUPPORTED", "weight` is offloaded"):
         misuse(model)
     assert fingerprint(model.to(device).float()) == before and same(model(x), resident(x))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda values, count: torch.sparse_coo_tensor(count[None, :-1], values),
+        lambda values, count: torch.sparse_csr_tensor(count, count[:-1], values),
+        lambda values, count: torch.nested.nested_tensor_from_jagged(values, count),
+        lambda values, count: torch.nested.as_nested_tensor(values[None]),
+    ],
+    ids=["coo", "csr", "jagged", "nested"],
+)
+def test_a_weight_cannot_hide_inside_another_tensor(device, wrap):
+    values, count = offload(Mixed()).hidden.weight.detach()[0], torch.arange(WIDTH + 1, device=device)
+    with raises("UNSUPPORTED", "weight` is offloaded.*clone"):
+        wrap(values, count)
+    wrap(values.clone(), count)
+    assert same(values.to_sparse().to_dense(), values.clone())
+
+
+def test_a_lazily_conjugated_parameter(device):
+    model, resident = pair(nn.ParameterList([torch.randn(WIDTH, WIDTH, dtype=torch.cfloat).conj()]), device)
+    assert same(model[0].clone(), resident[0].clone())
 
 
 def test_a_copy_or_a_pickle_is_an_ordinary_model(device):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 
 from .. import Error, ErrorCode
+from ._errors import unsupported
 
 # The format's own limit. An index is held to it too.
 LARGEST_HEADER = 100_000_000
@@ -47,6 +49,7 @@ class Shard:
         self.path = path
         self.size, *_ = self._identity = self._identify()
         self._mapping: torch.UntypedStorage | None = None
+        self._mapped_offsets: set[int] = set()
 
     def _identify(self) -> tuple[int, int, int]:
         try:
@@ -55,7 +58,7 @@ class Shard:
             raise bad_file(self.path, error.strerror) from error
         return status.st_size, status.st_mtime_ns, status.st_ino
 
-    def _check_unchanged(self) -> None:
+    def check_unchanged(self) -> None:
         if self._identify() != self._identity:
             raise bad_file(self.path, "the file has changed since it was opened")
 
@@ -69,14 +72,16 @@ class Shard:
                 file.readinto(content)
         except OSError as error:
             raise bad_file(self.path, f"{error.strerror} at offset {offset}") from error
-        self._check_unchanged()
+        self.check_unchanged()
         return content
 
     def map(self, offset: int, size: int) -> torch.UntypedStorage:
         """A copy-on-write mapping, which takes no memory beyond the page cache."""
-        self._check_unchanged()
-        if self._mapping is None:
+        self.check_unchanged()
+        # Two parameters with one key must not see each other's writes.
+        if self._mapping is None or offset in self._mapped_offsets:
             self._mapping = torch.UntypedStorage.from_file(str(self.path), shared=False, nbytes=self.size)
+        self._mapped_offsets.add(offset)
         return self._mapping[offset : offset + size]
 
 
@@ -86,8 +91,14 @@ class Entry:
     shard: Shard
     offset: int
     size: int
-    dtype: torch.dtype
+    type_name: str
     shape: tuple[int, ...]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        if self.type_name not in DTYPES:
+            raise unsupported(f"`{self.key}` in {self.shard.path} has the type {self.type_name}, which is unknown")
+        return DTYPES[self.type_name]
 
     def read(self) -> torch.Tensor:
         if not self.size:
@@ -104,15 +115,19 @@ class Entry:
 def read_entries(location: str | os.PathLike[str]) -> dict[str, Entry]:
     """The tensors of one file, of the shards that an index names, or of a folder that holds either."""
     path = Path(location).absolute()
-    if path.is_dir():
+    if os.path.isdir(path):
         path = _only_checkpoint_in(path)
     return _read_index(path) if path.suffix == ".json" else _read_header(Shard(path))
 
 
 def _only_checkpoint_in(folder: Path) -> Path:
-    found = sorted(folder.glob("*.safetensors.index.json")) or sorted(folder.glob("*.safetensors"))
-    # A variant such as model.fp16.safetensors is used only when it is named or alone.
-    found = [path for path in found if path.name.partition(".")[2].startswith("safetensors")] or found
+    indexes, files = sorted(folder.glob("*.safetensors.index*.json")), sorted(folder.glob("*.safetensors"))
+
+    def plain(paths: list[Path]) -> list[Path]:
+        return [path for path in paths if path.name.partition(".")[2] in ("safetensors", "safetensors.index.json")]
+
+    # A variant, as in model.fp16.safetensors or model.safetensors.index.fp16.json, is used only when named or alone.
+    found = plain(indexes) or plain(files) or indexes or files
     if len(found) != 1:
         names = ", ".join(path.name for path in found)
         raise bad_file(folder, f"name one of {names}" if found else "the folder holds no safetensors file")
@@ -138,7 +153,7 @@ def _read_index(path: Path) -> dict[str, Entry]:
         raise bad_file(path, "the index has no `weight_map`")
     headers: dict[str, dict[str, Entry]] = {}
     for key, name in files.items():
-        if not isinstance(name, str) or Path(name).name != name or "\0" in name:
+        if not isinstance(name, str) or "/" in name or name in ("", ".", "..") or not name.isprintable():
             raise bad_file(path, f"the shard {name!r} is not the name of a file beside the index")
         if name not in headers:
             headers[name] = _read_header(Shard(path.parent / name))
@@ -151,21 +166,32 @@ def _read_header(shard: Shard) -> dict[str, Entry]:
     length = int.from_bytes(shard.read(0, LENGTH_BYTES), "little")
     header = _read_json(shard, LENGTH_BYTES, length)
     header.pop("__metadata__", None)
-    return {key: _entry(shard, LENGTH_BYTES + length, key, fields) for key, fields in header.items()}
+    entries = {key: _entry(shard, LENGTH_BYTES + length, key, fields) for key, fields in header.items()}
+    _check_packed(shard, LENGTH_BYTES + length, entries.values())
+    return entries
+
+
+def _check_packed(shard: Shard, offset: int, entries: Iterable[Entry]) -> None:
+    """The format has no checksum, so this is all that shows bytes that were inserted or an offset that is wrong."""
+    for entry in sorted(entries, key=lambda entry: (entry.offset, entry.size)):
+        if entry.offset != offset:
+            raise bad_file(shard.path, f"`{entry.key}` starts at offset {entry.offset}, but should start at {offset}")
+        offset += entry.size
+    if offset != shard.size:
+        raise bad_file(shard.path, f"the tensors end at offset {offset}, but the file at {shard.size}")
 
 
 def _entry(shard: Shard, data_offset: int, key: str, fields: object) -> Entry:
     match fields:
-        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if all(
-            type(number) is int and 0 <= number < 1 << 63 for number in (*shape, begin, end)
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if (
+            all(type(number) is int and 0 <= number < 1 << 63 for number in (*shape, begin, end)) and begin <= end
         ):
             offset, size = data_offset + begin, end - begin
         case _:
             raise bad_file(shard.path, f"the header's entry for `{key}` is malformed")
-    if dtype not in DTYPES:
-        raise bad_file(shard.path, f"`{key}` has the type {dtype}, which is not supported")
-    if size != math.prod(shape) * DTYPES[dtype].itemsize:
+    # An unknown type is no fault until a model asks for the tensor.
+    if dtype in DTYPES and size != math.prod(shape) * DTYPES[dtype].itemsize:
         raise bad_file(shard.path, f"`{key}` has {size} bytes, which is wrong for {dtype} of shape {shape}")
     if offset + size > shard.size:
         raise bad_file(shard.path, f"`{key}` at offset {offset} passes the end of the file, at {shard.size}")
-    return Entry(key, shard, offset, size, DTYPES[dtype], tuple(shape))
+    return Entry(key, shard, offset, size, dtype, tuple(shape))

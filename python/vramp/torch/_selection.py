@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .._arguments import byte_count, invalid
 from ._checkpoint import Entry, read_entries
@@ -35,6 +36,8 @@ class Member:
     streamed: bool
     names: list[str] = field(default_factory=list)
     places: list[Place] = field(default_factory=list)
+    # False for a buffer that `state_dict` leaves out.
+    saved: bool = False
     entry: Entry | None = None
 
     @property
@@ -45,7 +48,7 @@ class Member:
 
     def values(self, device: torch.device | str) -> torch.Tensor:
         """With the strides that `Module.to` would give, since kernels are chosen by them."""
-        values = self.tensor.detach() if self.entry is None else self.entry.read()
+        values = self.tensor.detach().resolve_conj().resolve_neg() if self.entry is None else self.entry.read()
         strides = torch.empty_like(self.tensor, device="meta").stride()
         if (values.device, values.dtype, values.stride()) == (torch.device(device), self.tensor.dtype, strides):
             return values
@@ -88,6 +91,7 @@ def _members(model: nn.Module, smallest_streamed: int) -> list[Member]:
                 member = members.setdefault(id(tensor), Member(tensor, tensor.nbytes >= max(smallest_streamed, 1)))
                 # cuDNN moves a recurrent layer's weights into a buffer of its own.
                 member.streamed &= table is module._parameters and not isinstance(module, nn.RNNBase)
+                member.saved |= key not in module._non_persistent_buffers_set
                 member.names.append(name)
                 member.places.append((table, key))
     return list(members.values())
@@ -134,7 +138,8 @@ def streamed_bytes(members: list[Member]) -> int:
 
 def _find_entries(members: list[Member], weights: str | os.PathLike[str], rename: Callable[[str], str]) -> None:
     entries = read_entries(weights)
-    for member in members:
+    # Old files hold buffers that models now compute, and `load_state_dict` would not take those either.
+    for member in (member for member in members if member.saved or member.tensor.is_meta):
         member.entry = next((entries[key] for key in map(rename, member.names) if key in entries), None)
         if member.entry is not None:
             _check_entry(member.entry, member.names[0], member.tensor)
@@ -155,11 +160,17 @@ def _check_entry(entry: Entry, name: str, tensor: torch.Tensor) -> None:
 
 @contextmanager
 def meta_parameters() -> Iterator[None]:
+    # One parameter may be given to several modules.
+    made = WeakIdKeyDictionary()
+
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         # One that is on the meta device already is being tied.
         if parameter.is_meta or type(parameter) is not nn.Parameter:
             return parameter
-        return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+        if parameter not in made:
+            made[parameter] = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+            vars(made[parameter]).update(vars(parameter))
+        return made[parameter]
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):
         yield

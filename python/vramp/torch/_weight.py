@@ -29,6 +29,7 @@ class StreamedWeight:
         self.stream = backend.stream
         self.writes = 0
         self._store = store
+        # Set for as long as the values on the host are a mapping of the file.
         self._entry = values if isinstance(values, Entry) else None
         self._host: torch.Tensor | None = None
         self._host_version = 0
@@ -38,6 +39,8 @@ class StreamedWeight:
             layout = values
             self._watch(values)
         self.declared = store.declare(layout.nbytes, source_of(values))
+        # The store has opened the file anew, and the offset is from an earlier look at it.
+        self._check_file()
         self._group = store.group(self.declared)
         self.release = self._group.release
         self.storage = backend.storage(self.declared)
@@ -54,10 +57,14 @@ class StreamedWeight:
     def follow_host_writes(self) -> None:
         """The source may have been written through a state dict, or through the parameter that was replaced."""
         if self._host is not None and self._host._version != self._host_version:
-            self._take_source(self._host)
+            host = self.host()
+            # The store reads a host source unchecked, which in a mapping could be a bus error.
+            self._take_source(host if self._entry is None else host.clone())
+            self._watch(host)
 
     def host(self) -> torch.Tensor:
         """The present values on the CPU, with no copy."""
+        self._check_file()
         if self._host is None:
             assert self._entry is not None
             with torch.inference_mode(False):
@@ -68,11 +75,17 @@ class StreamedWeight:
     def write(self, storage: torch.UntypedStorage) -> None:
         """Makes a host copy of these bytes the source. The file or tensor that was the source is left alone."""
         with torch.inference_mode(False):
-            self._take_source(view_of(storage, self.bare).to("cpu", copy=True))
+            host = view_of(storage, self.bare).to("cpu", copy=True)
+        self._take_source(host)
+        self._watch(host)
+        self._entry = None
+
+    def _check_file(self) -> None:
+        if self._entry is not None:
+            self._entry.shard.check_unchanged()
 
     def _take_source(self, host: torch.Tensor) -> None:
         self.declared = self._store.redeclare(self.declared, host.nbytes, source_of(host))
-        self._watch(host)
         self.writes += 1
 
     def _watch(self, host: torch.Tensor) -> None:
