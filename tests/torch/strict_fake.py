@@ -58,7 +58,8 @@ class FakeGroup:
 
 
 class FakeStore:
-    def __init__(self, budget):
+    def __init__(self, budget, activation_bytes):
+        self.activation_bytes = activation_bytes
         self.budget, self.weights, self.closed, self.evicted_bytes = budget, [], False, 0
         # The number of weights in each acquire.
         self.steps = []
@@ -99,6 +100,10 @@ class FakeStore:
         self.check_room(max((weight.size for weight in self.weights), default=0))
         return 0
 
+    def estimate(self, budget, compute_seconds):
+        self.set_budget(budget - self.activation_bytes)
+        return self.stats()
+
     def held(self):
         return sum(weight.holds > 0 for weight in self.weights)
 
@@ -125,7 +130,7 @@ class FakeBackend:
         return 0
 
     def open_store(self, capacity, budget, activation_bytes=0):
-        self.stores.append(FakeStore(budget))
+        self.stores.append(FakeStore(budget, activation_bytes))
         return self.stores[-1]
 
     def storage(self, weight):

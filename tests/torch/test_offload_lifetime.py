@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from small_models import Mixed, fingerprint, is_streamed, offload, pair, same, same_state, tokens
+from small_models import SMALLEST_STREAMED, Mixed, fingerprint, is_streamed, offload, pair, same, same_state, tokens
 from support import raises
 from torch import nn
 
@@ -30,6 +30,24 @@ def test_restoring_gives_the_ordinary_model_back(device):
     with raises("INVALID_HANDLE"):
         stray.sum()
     assert same(offload(model)(x.to(device)), original.to(device)(x.to(device)))
+
+
+def test_gradient_hooks_follow_a_parameter(device):
+    model, calls = Mixed(), []
+    before = model.hidden.weight.register_hook(lambda gradient: calls.append("before"))
+    model.hidden.weight.register_post_accumulate_grad_hook(lambda parameter: calls.append("after"))
+    offload(model)(tokens(device)).sum().backward()
+    before.remove()
+    vramp.torch.restore(model)(tokens("cpu")).sum().backward()
+    assert calls == ["before", "after", "after"]
+
+
+def test_meta_parameters_keeps_ties_and_attributes():
+    with vramp.torch.meta_parameters():
+        model, shared = nn.Module(), nn.Parameter(torch.ones(4))
+        shared.no_weight_decay = True
+        model.first = model.second = shared
+    assert model.first.is_meta and model.first is model.second and model.first.no_weight_decay
 
 
 def test_several_models_take_turns(device):
@@ -64,6 +82,13 @@ def test_keep(device):
     model = offload(Mixed(), keep=["conv", "head.weight"])
     streamed = [name for name, parameter in model.named_parameters() if is_streamed(parameter)]
     assert streamed == ["hidden.weight", "never_called.weight"]
+
+
+def test_a_budget_means_the_same_to_estimate_as_to_offload(fake):
+    model = Mixed()
+    estimate = vramp.torch.estimate(model, 20_000, keep=["hidden"], smallest_streamed=SMALLEST_STREAMED)
+    offload(model, budget=20_000, keep=["hidden"])
+    assert estimate.resident_bytes == vramp.torch.stats(model).resident_bytes
 
 
 class Packed(nn.Parameter):

@@ -64,7 +64,7 @@ def _replace(member: Member, tensor: torch.Tensor) -> None:
     original = member.tensor
     if isinstance(original, nn.Parameter):
         if member.streamed:
-            vars(tensor).update(vars(original))
+            _inherit(tensor, original)
         elif original.is_meta or original.is_inference():
             tensor = _parameter_like(original, tensor)
         else:
@@ -78,9 +78,17 @@ def _replace(member: Member, tensor: torch.Tensor) -> None:
 
 def _parameter_like(original: torch.Tensor, values: torch.Tensor) -> nn.Parameter:
     parameter = nn.Parameter(values, original.requires_grad)
+    _inherit(parameter, original)
+    return parameter
+
+
+def _inherit(parameter: torch.Tensor, original: torch.Tensor) -> None:
     guard = ("_weight", "_unguarded", "_is_whole", "_is_param")
     vars(parameter).update({name: value for name, value in vars(original).items() if name not in guard})
-    return parameter
+    # The same tables, so that the hooks' handles still remove them.
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if hooks := getattr(original, name):
+            setattr(parameter, name, hooks)
 
 
 def _as_one_pass(forward: _modules.Method) -> _modules.Method:
@@ -213,7 +221,8 @@ def estimate(model: nn.Module, options: Options, device: Device, budget: int | N
     if _uncompiled(model) in _offloads:
         return offloaded(model).store.estimate(budget, compute_seconds=seconds)
     members = select(_uncompiled(model), options)
-    ordinary_bytes = sum(member.tensor.nbytes for member in members if not member.streamed)
+    # They come out of what the cap leaves, but a budget is for the streamed parameters alone.
+    ordinary_bytes = sum(member.tensor.nbytes for member in members if not member.streamed) if budget is None else 0
     with _backend.Backend(device).open_store(_capacity(members), None, ordinary_bytes) as store:
         streamed = [member for member in members if member.streamed]
         # Nothing is loaded, so untouched memory can stand for every source on the host.
