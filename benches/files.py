@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 import contenders
 from device import GIB, MIB
 
-SIZE, PIECE, ROUNDS = 4 * GIB, 128 * MIB, 5
+SIZE, PIECE, ROUNDS = 4 * GIB, 128 * MIB, 3
 
 # Takes an offset, a size and a device address.
 Upload = Callable[[int, int, int], object]

@@ -172,7 +172,8 @@ class Model(Resource):
 
 
 def _budget(budget: int | None) -> int:
-    return 0 if budget is None else byte_count(budget, "budget")
+    # To the library zero is no budget, and one byte is refused with the least that works.
+    return 0 if budget is None else max(byte_count(budget, "budget"), 1)
 
 
 def _offset(offset: int | None) -> int:

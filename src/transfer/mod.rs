@@ -90,15 +90,15 @@ impl Transfers {
 
     /// Starts to page-lock the sources in the background, in this order. It is only a hint.
     pub fn prepare(&self, context: Context, sources: &[Source]) {
-        self.lock_ahead(sources.iter().flat_map(Source::pieces), Demand { context, repeated: false });
+        self.work_ahead(sources.iter().flat_map(Source::pieces), Demand { context, repeated: false }, Piece::lock);
     }
 
-    fn lock_ahead<'a>(&self, pieces: impl Iterator<Item = &'a Arc<Piece>>, demand: Demand) {
+    fn work_ahead<'a>(&self, pieces: impl Iterator<Item = &'a Arc<Piece>>, demand: Demand, work: fn(&Piece, Demand)) {
         let mut previous = None;
         let distinct = pieces.filter(|piece| previous.replace(Arc::as_ptr(piece)) != Some(Arc::as_ptr(piece)));
         for piece in distinct.filter(|piece| piece.needs_locking(demand)).map(Arc::downgrade) {
             let Some(pool) = self.lockers.pool() else { return };
-            pool.spawn(move || piece.upgrade().into_iter().for_each(|piece| piece.lock(demand)));
+            pool.spawn(move || piece.upgrade().into_iter().for_each(|piece| work(&piece, demand)));
         }
     }
 
@@ -114,7 +114,8 @@ impl Transfers {
         self.on_stream(context, stream, to, from.len(), |target| {
             check_file()?;
             if locking_pays {
-                self.lock_ahead(from.pieces().iter().skip(1), demand);
+                // Other threads only read: the driver locks one range at a time, and queues no copy meanwhile.
+                self.work_ahead(from.pieces().iter().skip(1), demand, |piece, _| piece.populate());
             }
             let mut was_read = false;
             for piece in from.pieces() {

@@ -82,6 +82,13 @@ impl Piece {
         may_succeed && self.locked_by_program(&span.offsets).is_none()
     }
 
+    /// Brings a file's pages into the cache. A failure is met again by whoever locks them.
+    pub fn populate(&self) {
+        if let Content::MappedFile(mapped) = &self.content {
+            let _ = mapped.populate();
+        }
+    }
+
     /// False while another thread is locking it.
     pub fn needs_locking(&self, demand: Demand) -> bool {
         self.spans.try_read().is_some_and(|spans| spans.iter().any(|span| self.is_worth_trying(span, demand)))

@@ -61,3 +61,11 @@ def test_bad_input_is_refused(cuda, tmp_path):
         with pytest.raises(TypeError):
             model.declare(1, b"bytes")
         assert last_byte(cuda, model, weight) == 1
+
+
+def test_a_budget_of_zero_is_too_small_and_not_unlimited(cuda):
+    source = ctypes.create_string_buffer(MIB)
+    with vramp.Model(64 * MIB) as model:
+        model.declare(MIB, vramp.HostSource(ctypes.addressof(source)))
+        with raises("OUT_OF_MEMORY", "smallest that works"):
+            model.set_budget(0)

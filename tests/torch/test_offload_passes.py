@@ -137,3 +137,10 @@ def test_held_keeps_every_weight(fake):
         with raises("INVALID_ARGUMENT", "held"):
             vramp.torch.restore(model)
     assert fake.stores[0].held() == 0
+
+
+def test_a_running_model_cannot_be_restored(fake):
+    model = offload(Spy())
+    model.first.register_forward_hook(lambda *_: vramp.torch.restore(model))
+    with raises("INVALID_ARGUMENT", "running"):
+        plain_passes(model, 4)

@@ -182,8 +182,8 @@ def restore(target: object) -> None:
         models = [_uncompiled(target)]
     else:
         models = [model for model in _components(target).values() if model in _offloads]
-    if any(offloaded(model).passes.holds for model in models):
-        raise invalid("a model cannot be restored while it is held")
+    if any(offloaded(model).passes.is_in_use for model in models):
+        raise invalid("a model cannot be restored while it is held or running")
     with torch.inference_mode(False), torch.no_grad():
         ordinary = {
             id(parameter): _on_host(parameter)

@@ -50,6 +50,10 @@ class Passes:
                 self.holds -= 1
                 self._everything.release(stream)
 
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self.holds or self._plain_passes or self._guarded_passes)
+
     def run(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         sizes, stream = input_sizes(args, kwargs), self._stream()
         with self._lock:

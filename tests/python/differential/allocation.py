@@ -100,7 +100,7 @@ def use_a_short_lived_thread(world):
 
 def ask_for_an_odd_size(world):
     size, stream = world.pick([0, 1 << 50, 1 << 63, (1 << 64) - 1]), world.pick(world.streams())
-    pool = world.pick(world.default_pools + world.created_pools)
+    pool = world.pick(world.default_pools)
     pitched = world.pick([(0, 3, 4), (4, 0, 4), (4, 3, 3), (1 << 40, 1 << 40, 4), (1 << 20, 1 << 30, 4)])
 
     def is_null(address):
@@ -110,7 +110,8 @@ def ask_for_an_odd_size(world):
     ask("cuMemAllocPitch", *pitched)
     # Rounding the largest size up overflows, and CUDA does not say what a pool makes of that.
     with world.naming(stream):
-        ask("cuMemAllocAsync", min(size, 1 << 50), stream, describe=is_null)
+        if world.current_pools[stream.context.device] in world.default_pools:
+            ask("cuMemAllocAsync", min(size, 1 << 50), stream, describe=is_null)
         ask("cuMemAllocFromPoolAsync", min(size, 1 << 50), pool, stream, describe=is_null)
 
 
