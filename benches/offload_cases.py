@@ -89,7 +89,7 @@ def check_output(name: str, output: torch.Tensor, expected: torch.Tensor) -> Non
         raise RuntimeError(f"{name}: the output is not the resident model's")
 
 
-def against_the_limit(name: str, subject: Subject, workload: Workload, reference: Reference) -> Rows:
+def against_the_limit(name: str, subject: Subject, workload: Workload, reference: Reference, exact: bool) -> Rows:
     seconds = seconds_per_pass(subject, workload)
     must_stream = subject.weight_bytes + reference.activation_bytes - subject.cap
     limit = max(reference.seconds, must_stream / link_bytes_per_second())
@@ -98,14 +98,20 @@ def against_the_limit(name: str, subject: Subject, workload: Workload, reference
     yield f"{name}: limit, ms", limit * 1e3
     yield f"{name}: offloaded, ms", seconds * 1e3
     yield f"{name}: ratio to the limit", seconds / limit
-    check_output(name, workload(subject.model), reference.output)
+    output = workload(subject.model).cpu()
+    if exact:
+        check_output(name, output, reference.output)
+    elif not torch.equal(output, reference.output):
+        yield f"{name}: elements unlike the resident model's", int((output != reference.output).sum())
 
 
 def overlap(name: str, subject: Subject, workload: Workload) -> Rows:
     before = vramp.torch.stats(subject.model)
     seconds_of(lambda: workload(subject.model))
     after = vramp.torch.stats(subject.model)
-    print(f"{name}: {after}", file=sys.stderr)
+    books = vramp.stats()
+    yield f"{name}: held for activations and libraries, MiB", (books.held_bytes - books.weight_bytes) / MIB
+    print(f"{name}: {after}, {books}", file=sys.stderr)
     yield f"{name}: ring, MiB", after.ring_bytes / MIB
     yield f"{name}: streamed, MiB", (after.streamed_bytes - before.streamed_bytes) / subject.passes / MIB
     yield f"{name}: link busy, ms", (after.link_busy_ns - before.link_busy_ns) / subject.passes / 1e6
@@ -128,7 +134,7 @@ def over_the_cap(build: Callable[[], Subject], contender: str) -> Rows:
     for name, workload in subject.workloads.items():
         if contender == "vramp":
             settle(subject, workload)
-        yield from against_the_limit(name, subject, workload, references[name])
+        yield from against_the_limit(name, subject, workload, references[name], exact=contender == "vramp")
         if contender == "vramp":
             yield from overlap(name, subject, workload)
 
@@ -171,7 +177,7 @@ def from_files(contender: str) -> Rows:
         before = host_bytes()
         yield f"{name}: offload call, ms", seconds_of(lambda: vramp.torch.offload(subject.model, weights=folder)) * 1e3
         settle(subject, decode)
-        yield from against_the_limit(name, subject, decode, reference)
+        yield from against_the_limit(name, subject, decode, reference, exact=True)
         yield from overlap(name, subject, decode)
         for kind, earlier, now in zip(("anonymous memory", "all memory beyond the page cache"), before, host_bytes()):
             yield f"{name}: growth of {kind}, MiB", (now - earlier) / MIB

@@ -27,9 +27,12 @@ def check_and_free_everything(world):
         world.read(block)
         if block.kind is Kind.MAPPED:
             mapping.unmap(world, block)
-        else:
+            continue
+        if allocation.can_free_at_once(world, block):
             require("cuMemFree", block)
-            world.forget_block(block)
+        else:
+            require("cuMemFreeAsync", block, 0)
+        world.forget_block(block)
     pools.restore_pools(world)
     world.settle_all()
     for context in world.contexts:
@@ -43,14 +46,14 @@ def check_and_free_everything(world):
     world.make_current(None)
 
 
-def play(seed, primaries, steps, renew_contexts):
+def play(seed, primaries, options):
     """Returns the handles of the primary contexts, for the next sequence."""
     print(f"seed {seed}")
-    world = World(seed, len(primaries))
+    world = World(seed, len(primaries), not options.matching_frees)
     for device, handle in enumerate(primaries):
         world.add_context(handle, device, primary=True)
     world.make_current(world.contexts[0])
-    for action in plan(world, steps, renew_contexts):
+    for action in plan(world, options.steps, options.renew_contexts):
         # A sequence cannot go on without their calls, and CUDA does not promise that those work with no context.
         needs_context = action in mapping.ACTIONS or action in pools.ACTIONS
         if needs_context and not world.current:
@@ -65,13 +68,14 @@ def main():
     parser.add_argument("seeds", type=int, nargs="+")
     parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--renew-contexts", action="store_true", help="make, destroy and reset one in each sequence")
+    parser.add_argument("--matching-frees", action="store_true", help="never give pool memory to cuMemFree")
     options = parser.parse_args()
 
     require("cuInit", 0)
     devices = range(min(require("cuDeviceGetCount"), MOST_DEVICES))
     primaries = [require("cuDevicePrimaryCtxRetain", device) for device in devices]
     for seed in options.seeds:
-        primaries = play(seed, primaries, options.steps, options.renew_contexts)
+        primaries = play(seed, primaries, options)
     if simulator := cuda_driver.Driver().simulator:
         note("violations and lost captures", f"{simulator['violations']} {simulator['lost_captures']}")
 

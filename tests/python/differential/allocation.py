@@ -45,12 +45,13 @@ def allocate_from_pool(world):
         world.add_block(Block(world.name("pooled"), int(outputs[0]), size, Kind.POOLED, pool=pool, pending=stream))
 
 
-def pick_freeable(world):
-    return world.pick(block for block in world.blocks if block.kind is not Kind.MAPPED)
+def can_free_at_once(world, block):
+    return world.mixes_frees or block.kind not in (Kind.POOLED, Kind.FROM_GRAPH)
 
 
 def free(world):
-    if not (block := pick_freeable(world)):
+    freeable = (block for block in world.blocks if block.kind is not Kind.MAPPED and can_free_at_once(world, block))
+    if not (block := world.pick(freeable)):
         return
     stream = world.pick(world.streams(block))
     world.sample(block, stream)
@@ -67,7 +68,7 @@ def free(world):
 
 
 def free_ordered(world):
-    if not (block := pick_freeable(world)):
+    if not (block := world.pick(block for block in world.blocks if block.kind is not Kind.MAPPED)):
         return
     world.sample(block, world.pick(world.streams(block)))
     streams = world.streams() if block.kind is Kind.POOLED else block.context.streams
@@ -100,7 +101,7 @@ def use_a_short_lived_thread(world):
 
 def ask_for_an_odd_size(world):
     size, stream = world.pick([0, 1 << 50, 1 << 63, (1 << 64) - 1]), world.pick(world.streams())
-    pool = world.pick(world.default_pools)
+    pool = world.pick(world.default_pools + world.created_pools)
     pitched = world.pick([(0, 3, 4), (4, 0, 4), (4, 3, 3), (1 << 40, 1 << 40, 4), (1 << 20, 1 << 30, 4)])
 
     def is_null(address):
@@ -110,8 +111,7 @@ def ask_for_an_odd_size(world):
     ask("cuMemAllocPitch", *pitched)
     # Rounding the largest size up overflows, and CUDA does not say what a pool makes of that.
     with world.naming(stream):
-        if world.current_pools[stream.context.device] in world.default_pools:
-            ask("cuMemAllocAsync", min(size, 1 << 50), stream, describe=is_null)
+        ask("cuMemAllocAsync", min(size, 1 << 50), stream, describe=is_null)
         ask("cuMemAllocFromPoolAsync", min(size, 1 << 50), pool, stream, describe=is_null)
 
 

@@ -54,7 +54,7 @@ def exceed_the_limit_of_a_pool(world):
         if outputs := ask("cuMemAllocAsync", 100 * MIB, stream):
             require("cuMemFreeAsync", Named("over the limit", outputs[0]), stream)
     require("cuDeviceSetMemPool", device, world.current_pools[device])
-    # The pool is left, since driver 580 can hang or crash after one that has refused an allocation is destroyed.
+    require("cuMemPoolDestroy", pool)
 
 
 def set_access(world, pool, device, allowed):
