@@ -24,6 +24,11 @@
 #define VRAMP_ANY_OFFSET 18446744073709551615ull
 
 /**
+ * A source flag: vramp page-locks none of it, which leaves that to the program. What is not locked is copied slowly.
+ */
+#define VRAMP_SOURCE_NEVER_LOCK 1
+
+/**
  * The most weights, counting repeats, that an order can name.
  */
 #define VRAMP_MAX_ORDER 16777216
@@ -128,6 +133,11 @@ typedef struct vramp_file_t vramp_file_t;
  * Remembers the stream-ordered allocations of each scope, and replays them at the same addresses.
  */
 typedef struct vramp_graph_t vramp_graph_t;
+
+/**
+ * Host memory that grows and shrinks at a fixed address, and whose parts can be page-locked.
+ */
+typedef struct vramp_host_buffer_t vramp_host_buffer_t;
 
 /**
  * Read-only weights with sources. vramp keeps resident as many as fit, and streams the rest ahead of their use.
@@ -237,6 +247,7 @@ typedef struct vramp_source_t {
      */
     const char *path;
     uint64_t file_offset;
+    uint64_t flags;
 } vramp_source_t;
 
 /**
@@ -500,6 +511,11 @@ typedef struct vramp_region_stats_t {
     size_t limit;
 } vramp_region_stats_t;
 
+/**
+ * A file that the program has open. Calls that take one leave its position alone, and keep nothing of it.
+ */
+typedef int64_t vramp_descriptor_t;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -562,12 +578,60 @@ enum vramp_error_t vramp_graph_reset(struct vramp_graph_t *graph);
 enum vramp_error_t vramp_graph_stats(struct vramp_graph_t *graph, struct vramp_graph_stats_t *stats);
 
 /**
+ * Reserves `capacity` bytes of addresses and no memory. After each growth, `prewarm` bytes more are touched in the
+ * background.
+ */
+enum vramp_error_t vramp_host_buffer_create(size_t capacity,
+                                            size_t prewarm,
+                                            struct vramp_host_buffer_t **buffer,
+                                            void **base);
+
+/**
+ * Growth keeps the bytes there. Shrinking gives memory back, after unlocking the parts that `vramp_host_buffer_lock`
+ * locked and that begin at or past `size`. Unlock any others first.
+ */
+enum vramp_error_t vramp_host_buffer_resize(struct vramp_host_buffer_t *buffer, size_t size);
+
+/**
+ * Page-locks a part for every device.
+ */
+enum vramp_error_t vramp_host_buffer_lock(struct vramp_host_buffer_t *buffer, size_t offset, size_t size);
+
+/**
+ * Unlocks the part that begins at `offset`, even if the program locked it itself. That waits for the whole device.
+ */
+enum vramp_error_t vramp_host_buffer_unlock(struct vramp_host_buffer_t *buffer, size_t offset);
+
+/**
+ * Sets `*locked` to whether the range lies within one locked part, whoever locked it.
+ */
+enum vramp_error_t vramp_host_buffer_is_locked(struct vramp_host_buffer_t *buffer,
+                                               size_t offset,
+                                               size_t size,
+                                               bool *locked);
+
+/**
+ * Like shrinking to nothing, and the addresses go too.
+ */
+enum vramp_error_t vramp_host_buffer_destroy(struct vramp_host_buffer_t *buffer);
+
+/**
  * Reserves `capacity` bytes of addresses and no memory. `options` may be null.
  */
 enum vramp_error_t vramp_model_create(int device,
                                       size_t capacity,
                                       const struct vramp_model_options_t *options,
                                       struct vramp_model_t **model);
+
+/**
+ * Makes a model at a region's addresses, so that an engine that pages its weights can turn to streaming them.
+ *
+ * The region must have no pins and no page-out callback. Its pages are dropped, and until the model is destroyed its
+ * faults miss and it cannot be destroyed. The model takes memory from regions of lower priority.
+ */
+enum vramp_error_t vramp_model_create_in_region(struct vramp_region_t *region,
+                                                const struct vramp_model_options_t *options,
+                                                struct vramp_model_t **model);
 
 /**
  * Waits for the work that uses the model, then drops every weight, acquired or not, and lets go of the sources.
@@ -779,6 +843,44 @@ enum vramp_error_t vramp_download_to_file(const char *path,
                                           vramp_address_t from,
                                           size_t size,
                                           vramp_stream_t stream);
+
+/**
+ * Sets `*equal` to whether the device holds the bytes at `host` after the stream's earlier work, which it waits for.
+ */
+enum vramp_error_t vramp_compare(vramp_address_t address,
+                                 const void *host,
+                                 size_t size,
+                                 vramp_stream_t stream,
+                                 bool *equal);
+
+/**
+ * Fills host memory from a file, with several threads. A file that ends too soon is an error.
+ */
+enum vramp_error_t vramp_descriptor_read(vramp_descriptor_t descriptor, uint64_t offset, size_t size, void *to);
+
+/**
+ * Like `vramp_file_upload`, but always through vramp's ring of page-locked slots, so the file has been read on return.
+ */
+enum vramp_error_t vramp_descriptor_upload(vramp_descriptor_t descriptor,
+                                           uint64_t offset,
+                                           size_t size,
+                                           vramp_address_t to,
+                                           vramp_stream_t stream);
+
+/**
+ * Like `vramp_download_to_file`.
+ */
+enum vramp_error_t vramp_descriptor_download(vramp_descriptor_t descriptor,
+                                             uint64_t offset,
+                                             size_t size,
+                                             vramp_address_t from,
+                                             vramp_stream_t stream);
+
+/**
+ * Frees the ring of page-locked slots, which waits for the whole device. They come back on demand. During a capture
+ * it does nothing.
+ */
+enum vramp_error_t vramp_release_staging(void);
 
 /**
  * Opens a regular file, and reads none of it. `size`, which may be null, receives its length.

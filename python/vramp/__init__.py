@@ -5,12 +5,23 @@ Importing this package loads nothing. The first call loads the library, which at
 
 from ._errors import Error, ErrorCode
 from ._graph import MallocGraph
+from ._host_buffer import HostBuffer
 from ._model import FileSource, HostSource, Model, Weight, WeightGroup
 from ._process import init, stats, trim, version
 from ._region import PageFlags, Region
 from ._scratch import ScratchBuffer
 from ._stats import Estimate, GraphStats, ModelStats, RegionStats, Stats
-from ._transfer import File, download, download_to_file, upload
+from ._transfer import (
+    File,
+    compare,
+    download,
+    download_to_descriptor,
+    download_to_file,
+    read_descriptor,
+    release_staging,
+    upload,
+    upload_from_descriptor,
+)
 from ._view import DeviceView
 
 __all__ = [
@@ -21,6 +32,7 @@ __all__ = [
     "File",
     "FileSource",
     "GraphStats",
+    "HostBuffer",
     "HostSource",
     "MallocGraph",
     "Model",
@@ -32,11 +44,16 @@ __all__ = [
     "Stats",
     "Weight",
     "WeightGroup",
+    "compare",
     "download",
+    "download_to_descriptor",
     "download_to_file",
     "init",
+    "read_descriptor",
+    "release_staging",
     "stats",
     "trim",
     "upload",
+    "upload_from_descriptor",
     "version",
 ]

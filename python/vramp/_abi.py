@@ -1,11 +1,12 @@
 """The declarations of `vramp.h`. A test holds them to the header."""
 
 import ctypes
-from ctypes import POINTER, Structure, c_bool, c_char_p, c_double, c_int, c_size_t, c_uint8, c_uint64, c_void_p
+from ctypes import POINTER, Structure, c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint8, c_uint64, c_void_p
 
 ANY_OFFSET = 2**64 - 1
 GRAPH_STRICT = 1
 REGION_PAGE_OUT_IN_HOOKS = 1
+SOURCE_NEVER_LOCK = 1
 
 PageOutFunction = ctypes.CFUNCTYPE(None, c_void_p, c_size_t, c_size_t, POINTER(c_bool))
 
@@ -29,7 +30,13 @@ class ModelOptions(Structure):
 
 
 class Source(Structure):
-    _fields_ = (("struct_size", c_size_t), ("host", c_void_p), ("path", c_char_p), ("file_offset", c_uint64))
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("host", c_void_p),
+        ("path", c_char_p),
+        ("file_offset", c_uint64),
+        ("flags", c_uint64),
+    )
 
 
 TEXT_FUNCTIONS = ("vramp_last_error", "vramp_version")
@@ -57,11 +64,23 @@ PARAMETERS: dict[str, tuple[type, ...]] = {
     "vramp_upload": (c_uint64, c_void_p, c_size_t, c_void_p),
     "vramp_download": (c_void_p, c_uint64, c_size_t, c_void_p),
     "vramp_download_to_file": (c_char_p, c_uint64, c_uint64, c_size_t, c_void_p),
+    "vramp_compare": (c_uint64, c_void_p, c_size_t, c_void_p, POINTER(c_bool)),
+    "vramp_descriptor_read": (c_int64, c_uint64, c_size_t, c_void_p),
+    "vramp_descriptor_upload": (c_int64, c_uint64, c_size_t, c_uint64, c_void_p),
+    "vramp_descriptor_download": (c_int64, c_uint64, c_size_t, c_uint64, c_void_p),
+    "vramp_release_staging": (),
+    "vramp_host_buffer_create": (c_size_t, c_size_t, POINTER(c_void_p), POINTER(c_void_p)),
+    "vramp_host_buffer_resize": (c_void_p, c_size_t),
+    "vramp_host_buffer_lock": (c_void_p, c_size_t, c_size_t),
+    "vramp_host_buffer_unlock": (c_void_p, c_size_t),
+    "vramp_host_buffer_is_locked": (c_void_p, c_size_t, c_size_t, POINTER(c_bool)),
+    "vramp_host_buffer_destroy": (c_void_p,),
     "vramp_file_open": (c_char_p, POINTER(c_void_p), POINTER(c_uint64)),
     "vramp_file_upload": (c_void_p, c_uint64, c_size_t, c_uint64, c_void_p),
     "vramp_file_verify": (c_void_p,),
     "vramp_file_close": (c_void_p,),
     "vramp_model_create": (c_int, c_size_t, POINTER(ModelOptions), POINTER(c_void_p)),
+    "vramp_model_create_in_region": (c_void_p, POINTER(ModelOptions), POINTER(c_void_p)),
     "vramp_model_destroy": (c_void_p,),
     "vramp_model_declare": (c_void_p, c_size_t, POINTER(Source), c_uint64, POINTER(c_size_t), POINTER(c_uint64)),
     "vramp_model_redeclare": (c_void_p, c_size_t, c_size_t, POINTER(Source), c_uint64, POINTER(c_uint64)),

@@ -2,7 +2,7 @@
 
 import ctypes
 import operator
-from typing import Protocol, SupportsInt, TypeAlias
+from typing import Protocol, SupportsInt, TypeAlias, cast
 
 from ._errors import Error, ErrorCode
 
@@ -26,6 +26,14 @@ def byte_count(value: int, name: str) -> int:
 
 def device_number(device: int) -> int:
     return _whole_number(device, "device", bits=31)
+
+
+def descriptor_number(file: object) -> int:
+    try:
+        number = file.fileno() if hasattr(file, "fileno") else file
+    except (ValueError, OSError) as error:
+        raise Error(ErrorCode.FILE, f"{file!r} has no descriptor: {error}") from None
+    return _whole_number(cast(int, number), "file", bits=63)
 
 
 def _whole_number(value: int, name: str, bits: int) -> int:

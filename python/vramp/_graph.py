@@ -53,14 +53,21 @@ class MallocGraph(Resource):
     def paused(self) -> Iterator[None]:
         """Leaves the block's allocations to the heap, unrecorded."""
         was_paused = self._paused
-        check(self._library.vramp_graph_pause(self._handle))
-        self._paused = True
+        self.pause()
         try:
             yield
         finally:
-            self._paused = was_paused and self._depth > 0
             if self._depth and not was_paused:
-                check(self._library.vramp_graph_resume(self._handle))
+                self.resume()
+
+    def pause(self) -> None:
+        """Like `paused()`, where a `with` block does not fit. It lasts until `resume()` or the end of the pass."""
+        check(self._library.vramp_graph_pause(self._handle))
+        self._paused = True
+
+    def resume(self) -> None:
+        check(self._library.vramp_graph_resume(self._handle))
+        self._paused = False
 
     def use_stream(self, stream: Stream) -> AbstractContextManager[object]:
         """Watches another stream of the same device from now on. Used in a `with`, it switches back at the end."""

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from . import _abi, _stats
 from ._arguments import Stream, byte_count, c_string, device_number, invalid, stream_handle
 from ._library import check, failure, library
+from ._region import Region
 from ._resource import Resource
 from ._stats import Estimate, ModelStats
 from ._view import DeviceView, view_within
@@ -18,10 +19,14 @@ from ._view import DeviceView, view_within
 
 @dataclass(frozen=True)
 class HostSource:
-    """Host memory that stays valid and unchanged for as long as it is a source. The model keeps `owner` alive."""
+    """Host memory that stays valid and unchanged for as long as it is a source. The model keeps `owner` alive.
+
+    Without `may_lock`, vramp leaves page-locking to the program, and what is not locked is copied slowly.
+    """
 
     address: int
     owner: object = field(default=None, repr=False, compare=False)
+    may_lock: bool = True
 
 
 @dataclass(frozen=True)
@@ -80,17 +85,27 @@ class Model(Resource):
 
     `capacity` is in bytes of addresses, which cost nothing. `budget` limits the device memory that the model plans
     for, and `activation_bytes` of it are left free. Without them, it adapts to what the rest of the program takes.
+
+    In place of a capacity it takes a `Region` with no pins, and has its device, addresses and priority until it is
+    closed. Meanwhile the region has no pages, and its faults miss.
     """
 
-    def __init__(self, capacity: int, *, device: int = 0, budget: int | None = None, activation_bytes: int = 0) -> None:
+    def __init__(
+        self, capacity: int | Region, *, device: int = 0, budget: int | None = None, activation_bytes: int = 0
+    ) -> None:
         options = _abi.ModelOptions(
             ctypes.sizeof(_abi.ModelOptions), _budget(budget), byte_count(activation_bytes, "activation_bytes")
         )
-        self._device, handle = device_number(device), c_void_p()
-        check(library().vramp_model_create(self._device, byte_count(capacity, "capacity"), options, handle))
-        owners: dict[int, object] = {}
+        owners: dict[int | Region, object] = {}
+        handle = c_void_p()
+        if isinstance(capacity, Region):
+            self._device, owners[capacity] = capacity.device, None
+            check(library().vramp_model_create_in_region(capacity._handle, options, handle))
+        else:
+            self._device = device_number(device)
+            check(library().vramp_model_create(self._device, byte_count(capacity, "capacity"), options, handle))
 
-        # The sources must outlive the copies, so this holds them even when the model is collected.
+        # The region and the sources must outlive the copies, so this holds them even when the model is collected.
         def destroy(handle: c_void_p) -> int:
             code: int = library().vramp_model_destroy(handle)
             if not code:
@@ -184,6 +199,7 @@ def _describe(source: HostSource | FileSource) -> _abi.Source:
     described = _abi.Source(ctypes.sizeof(_abi.Source))
     if isinstance(source, HostSource):
         described.host = byte_count(source.address, "address")
+        described.flags = 0 if source.may_lock else _abi.SOURCE_NEVER_LOCK
     elif isinstance(source, FileSource):
         described.path = c_string(os.fspath(source.path), "path")
         described.file_offset = byte_count(source.offset, "offset")

@@ -17,10 +17,14 @@ def init(*, max_vram: int | str | None = None, headroom: int | str | None = None
     If PyTorch is not imported yet and its allocator is not configured, this selects `backend:cudaMallocAsync`,
     which a `MallocGraph` needs.
     """
+    configure(max_vram, headroom)
+    _pytorch.prefer_stream_ordered_allocator()
+
+
+def configure(max_vram: int | str | None = None, headroom: int | str | None = None) -> None:
     settings = _abi.Settings(ctypes.sizeof(_abi.Settings), _text(max_vram, "max_vram"), _text(headroom, "headroom"))
     take_callback_exception()
     check(library().vramp_init(settings))
-    _pytorch.prefer_stream_ordered_allocator()
     # A lower cap evicts as far as it can, and to the library that is success.
     if (cause := take_callback_exception()) is not None:
         message = "the settings were changed, but a page-out callback failed"

@@ -6,15 +6,15 @@ import contextlib
 import ctypes
 import os
 from collections.abc import Iterator
-from ctypes import c_int, c_ssize_t, c_uint64, c_void_p, py_object, pythonapi
+from ctypes import c_bool, c_int, c_ssize_t, c_uint64, c_void_p, py_object, pythonapi
 from typing import TYPE_CHECKING
 
-from ._arguments import Stream, byte_count, invalid, stream_handle
+from ._arguments import Stream, byte_count, descriptor_number, invalid, stream_handle
 from ._library import check, library
 from ._resource import Resource
 
 if TYPE_CHECKING:
-    from _typeshed import ReadableBuffer, StrOrBytesPath, WriteableBuffer
+    from _typeshed import FileDescriptorLike, ReadableBuffer, StrOrBytesPath, WriteableBuffer
 
 
 class _Buffer(ctypes.Structure):
@@ -46,6 +46,11 @@ def _borrowed(data: ReadableBuffer, name: str, *, writable: bool) -> Iterator[_B
         pythonapi["PyBuffer_Release"](ctypes.byref(buffer))
 
 
+def address_of(data: ReadableBuffer) -> int:
+    with _borrowed(data, "data", writable=False) as buffer:
+        return int(buffer.address or 0)
+
+
 def _c_path(path: StrOrBytesPath) -> bytes:
     encoded = os.fsencode(path)
     if b"\0" in encoded:
@@ -75,6 +80,42 @@ def download_to_file(path: StrOrBytesPath, address: int, size: int, *, offset: i
     """Writes device memory at `offset` in a file, which is created if it is missing. Returns when it is written."""
     numbers = byte_count(offset, "offset"), byte_count(address, "address"), byte_count(size, "size")
     check(library().vramp_download_to_file(_c_path(path), *numbers, stream_handle(stream)))
+
+
+def compare(address: int, data: ReadableBuffer, *, stream: Stream = 0) -> bool:
+    """Whether the device holds the bytes of a contiguous buffer after the stream's earlier work."""
+    address, handle, equal = byte_count(address, "address"), stream_handle(stream), c_bool()
+    with _borrowed(data, "data", writable=False) as buffer:
+        check(library().vramp_compare(address, buffer.address, buffer.size, handle, equal))
+    return equal.value
+
+
+def read_descriptor(file: FileDescriptorLike, into: WriteableBuffer, *, offset: int = 0) -> None:
+    """Fills a contiguous buffer from an open file, with several threads. The file's position is left alone."""
+    place = descriptor_number(file), byte_count(offset, "offset")
+    with _borrowed(into, "into", writable=True) as buffer:
+        check(library().vramp_descriptor_read(*place, buffer.size, buffer.address))
+
+
+def upload_from_descriptor(
+    file: FileDescriptorLike, address: int, size: int, *, offset: int = 0, stream: Stream = 0
+) -> None:
+    """Reads a range of an open file, and queues its copy to a device address. None of the file is page-locked."""
+    numbers = byte_count(offset, "offset"), byte_count(size, "size"), byte_count(address, "address")
+    check(library().vramp_descriptor_upload(descriptor_number(file), *numbers, stream_handle(stream)))
+
+
+def download_to_descriptor(
+    file: FileDescriptorLike, address: int, size: int, *, offset: int = 0, stream: Stream = 0
+) -> None:
+    """Like `download_to_file`, for an open file."""
+    numbers = byte_count(offset, "offset"), byte_count(size, "size"), byte_count(address, "address")
+    check(library().vramp_descriptor_download(descriptor_number(file), *numbers, stream_handle(stream)))
+
+
+def release_staging() -> None:
+    """Frees the page-locked slots that transfers pass through, which waits for the device. They return on demand."""
+    check(library().vramp_release_staging())
 
 
 class File(Resource):

@@ -6,6 +6,7 @@
 mod convert;
 mod errors;
 mod graphs;
+mod host_buffers;
 mod models;
 mod process;
 mod regions;

@@ -8,10 +8,11 @@ use super::convert::{
     vramp_stream_t, write_if_wanted, write_sized,
 };
 use super::errors::{guarded, vramp_error_t};
+use super::regions::vramp_region_t;
 use crate::driver::{HostBytes, Ordinal};
 use crate::error::{ErrorKind, Result};
 use crate::plan::Order;
-use crate::runtime::{ModelHandle, Runtime};
+use crate::runtime::{ModelHandle, RegionHandle, Runtime};
 use crate::transfer::Source;
 use crate::weights::{MOST_WEIGHTS, ModelOptions, ModelStats};
 
@@ -23,6 +24,9 @@ pub type vramp_weight_t = usize;
 
 /// Leaves a weight's offset to vramp.
 pub const VRAMP_ANY_OFFSET: u64 = 0xFFFF_FFFF_FFFF_FFFF;
+
+/// A source flag: vramp page-locks none of it, which leaves that to the program. What is not locked is copied slowly.
+pub const VRAMP_SOURCE_NEVER_LOCK: u64 = 1;
 
 /// The most weights, counting repeats, that an order can name.
 pub const VRAMP_MAX_ORDER: usize = 16777216;
@@ -47,6 +51,7 @@ pub struct vramp_source_t {
     /// The file is opened at once, and stays open as long.
     pub path: *const c_char,
     pub file_offset: u64,
+    pub flags: u64,
 }
 
 /// What a plan would do.
@@ -80,17 +85,28 @@ fn chosen(offset: u64) -> Option<usize> {
     usize::try_from(offset).ok().filter(|_| offset != VRAMP_ANY_OFFSET)
 }
 
+unsafe fn read_options(options: *const vramp_model_options_t) -> Result<ModelOptions> {
+    // SAFETY: the pointer is valid, and zero is valid for every field.
+    let given = (!options.is_null()).then(|| unsafe { read_sized(options, "options") }).transpose()?;
+    let (budget, activation_bytes) = given.map_or((0, 0), |given| (given.budget, given.activation_bytes));
+    Ok(ModelOptions { capacity: 0, budget: nonzero(budget), activation_bytes })
+}
+
 unsafe fn open(runtime: &Runtime, source: *const vramp_source_t, size: usize) -> Result<Source> {
     // SAFETY: the pointers are valid or null, zero is valid for every field, and the caller keeps the bytes valid.
     unsafe {
         let source = read_sized(source, "source")?;
-        match (source.host.is_null(), optional_text(source.path, "source->path")?) {
+        if source.flags & !VRAMP_SOURCE_NEVER_LOCK != 0 {
+            return Err(ErrorKind::InvalidArgument.because(format!("{:#x} has unknown source flags", source.flags)));
+        }
+        let opened = match (source.host.is_null(), optional_text(source.path, "source->path")?) {
             (false, None) if source.host.addr().checked_add(size).is_some() => {
                 Ok(runtime.transfers().memory(HostBytes::new(source.host.cast(), size)))
             }
             (true, Some(path)) => runtime.transfers().file(Path::new(path), source.file_offset, size),
             _ => Err(ErrorKind::InvalidArgument.because("`source` must have either a range of host memory or a path")),
-        }
+        };
+        opened.map(|opened| if source.flags == 0 { opened } else { opened.never_locked() })
     }
 }
 
@@ -103,13 +119,27 @@ pub unsafe extern "C" fn vramp_model_create(
     model: *mut *mut vramp_model_t,
 ) -> vramp_error_t {
     guarded(|runtime| {
-        // SAFETY: the pointers are valid or null, and zero is valid for every field.
-        let (out, given) = unsafe {
-            (required(model, "model")?, options.as_ref().map(|_| read_sized(options, "options")).transpose()?)
-        };
-        let (budget, activation_bytes) = given.map_or((0, 0), |given| (given.budget, given.activation_bytes));
-        let options = ModelOptions { capacity, budget: nonzero(budget), activation_bytes };
-        out.write(to_handle(runtime.create_model(Ordinal(device), options)?.0));
+        // SAFETY: the pointers are valid or null.
+        let (out, options) = unsafe { (required(model, "model")?, read_options(options)?) };
+        out.write(to_handle(runtime.create_model(Ordinal(device), ModelOptions { capacity, ..options })?.0));
+        Ok(())
+    })
+}
+
+/// Makes a model at a region's addresses, so that an engine that pages its weights can turn to streaming them.
+///
+/// The region must have no pins and no page-out callback. Its pages are dropped, and until the model is destroyed its
+/// faults miss and it cannot be destroyed. The model takes memory from regions of lower priority.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vramp_model_create_in_region(
+    region: *mut vramp_region_t,
+    options: *const vramp_model_options_t,
+    model: *mut *mut vramp_model_t,
+) -> vramp_error_t {
+    guarded(|runtime| {
+        // SAFETY: the pointers are valid or null.
+        let (out, options) = unsafe { (required(model, "model")?, read_options(options)?) };
+        out.write(to_handle(runtime.create_model_in(RegionHandle(from_handle(region)), options)?.0));
         Ok(())
     })
 }

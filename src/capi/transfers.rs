@@ -9,9 +9,13 @@ use super::errors::{guarded, vramp_error_t};
 use crate::driver::HostBytes;
 use crate::error::{ErrorKind, Result};
 use crate::runtime::FileHandle;
+use crate::transfer::FilePlace;
 
 /// A file that is open for uploads to any device. Threads may share it.
 pub struct vramp_file_t;
+
+/// A file that the program has open. Calls that take one leave its position alone, and keep nothing of it.
+pub type vramp_descriptor_t = i64;
 
 /// A path need not be UTF-8.
 unsafe fn file_path<'a>(path: *const c_char) -> Result<&'a Path> {
@@ -31,6 +35,12 @@ fn check_host_range(start: *const c_void, size: usize, name: &str) -> Result<()>
         return Err(ErrorKind::InvalidArgument.because(format!("`{name}`, {size} bytes at {start:p}, is not memory")));
     }
     Ok(())
+}
+
+unsafe fn destination<'a>(to: *mut c_void, size: usize) -> Result<&'a mut [u8]> {
+    check_host_range(to, size, "to")?;
+    // SAFETY: the caller's bytes are valid for writing, and are only written.
+    Ok(if size == 0 { &mut [] } else { unsafe { std::slice::from_raw_parts_mut(to.cast(), size) } })
 }
 
 /// Queues a copy from host memory on a stream that is not being captured.
@@ -61,10 +71,8 @@ pub unsafe extern "C" fn vramp_download(
     stream: vramp_stream_t,
 ) -> vramp_error_t {
     guarded(|runtime| {
-        check_host_range(to, size, "to")?;
-        // SAFETY: the caller's bytes are valid for writing during the call, and are only written.
-        let bytes = if size == 0 { &mut [] } else { unsafe { std::slice::from_raw_parts_mut(to.cast(), size) } };
-        runtime.download(bytes, device_address(from), convert::stream(stream))
+        // SAFETY: the caller's bytes are valid for writing during the call.
+        runtime.download(unsafe { destination(to, size) }?, device_address(from), convert::stream(stream))
     })
 }
 
@@ -82,6 +90,78 @@ pub unsafe extern "C" fn vramp_download_to_file(
         // SAFETY: the pointer is valid or null.
         let path = unsafe { file_path(path) }?;
         runtime.download_to_file(path, offset, device_address(from), size, convert::stream(stream))
+    })
+}
+
+/// Sets `*equal` to whether the device holds the bytes at `host` after the stream's earlier work, which it waits for.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vramp_compare(
+    address: vramp_address_t,
+    host: *const c_void,
+    size: usize,
+    stream: vramp_stream_t,
+    equal: *mut bool,
+) -> vramp_error_t {
+    guarded(|runtime| {
+        check_host_range(host, size, "host")?;
+        // SAFETY: the output is valid or null, and the caller's bytes are valid during the call.
+        let (out, bytes) = unsafe { (required(equal, "equal")?, HostBytes::new(host.cast(), size)) };
+        out.write(runtime.compare(device_address(address), bytes.as_slice(), convert::stream(stream))?);
+        Ok(())
+    })
+}
+
+/// Fills host memory from a file, with several threads. A file that ends too soon is an error.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vramp_descriptor_read(
+    descriptor: vramp_descriptor_t,
+    offset: u64,
+    size: usize,
+    to: *mut c_void,
+) -> vramp_error_t {
+    guarded(|runtime| {
+        // SAFETY: the caller's bytes are valid for writing during the call.
+        runtime.transfers().read(unsafe { destination(to, size) }?, &FilePlace::of_descriptor(descriptor, offset)?)
+    })
+}
+
+/// Like `vramp_file_upload`, but always through vramp's ring of page-locked slots, so the file has been read on return.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_descriptor_upload(
+    descriptor: vramp_descriptor_t,
+    offset: u64,
+    size: usize,
+    to: vramp_address_t,
+    stream: vramp_stream_t,
+) -> vramp_error_t {
+    guarded(|runtime| {
+        let place = FilePlace::of_descriptor(descriptor, offset)?;
+        runtime.upload_from(device_address(to), &place, size, convert::stream(stream))
+    })
+}
+
+/// Like `vramp_download_to_file`.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_descriptor_download(
+    descriptor: vramp_descriptor_t,
+    offset: u64,
+    size: usize,
+    from: vramp_address_t,
+    stream: vramp_stream_t,
+) -> vramp_error_t {
+    guarded(|runtime| {
+        let place = FilePlace::of_descriptor(descriptor, offset)?;
+        runtime.download_to(place, device_address(from), size, convert::stream(stream))
+    })
+}
+
+/// Frees the ring of page-locked slots, which waits for the whole device. They come back on demand. During a capture
+/// it does nothing.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_release_staging() -> vramp_error_t {
+    guarded(|runtime| {
+        runtime.transfers().release_staging();
+        Ok(())
     })
 }
 

@@ -20,7 +20,7 @@ impl StagingBuffer {
     }
 
     pub fn bytes(&mut self) -> &mut [u8] {
-        // SAFETY: the memory was initialised when it was made, is never freed, and has this one owner.
+        // SAFETY: the memory was initialised when it was made, and has this one owner.
         unsafe { std::slice::from_raw_parts_mut(std::ptr::with_exposed_provenance_mut(self.0.address), self.0.len) }
     }
 }
@@ -60,6 +60,12 @@ impl Driver {
         Ok(StagingBuffer(HostRange { address: memory.expose_provenance(), len, mapping: None }))
     }
 
+    /// Waits for all the work on the device first.
+    pub fn destroy_staging_buffer(&self, buffer: StagingBuffer) -> DriverResult {
+        // SAFETY: the memory came from `create_staging_buffer`, and its one owner gives it up.
+        unsafe { call!(self.table.host_free, buffer.0.address) }
+    }
+
     /// Queues a copy from page-locked memory. It must not cross the edge of a registration.
     pub fn queue_upload(&self, to: usize, from: &HostRange, stream: Stream) -> DriverResult {
         // SAFETY: the source is only read, and its pages stay until they are unregistered, which waits for the copy.
@@ -75,7 +81,7 @@ impl Driver {
     /// Queues a copy to the first `len` bytes of the buffer.
     pub fn queue_download(&self, to: &mut StagingBuffer, from: usize, len: usize, stream: Stream) -> DriverResult {
         let target = to.bytes()[..len].as_mut_ptr();
-        // SAFETY: the target has that length, and is never freed.
+        // SAFETY: the target has that length, and freeing it waits for the copy.
         unsafe { call!(self.table.download_async, target.cast(), from, len, stream) }
     }
 

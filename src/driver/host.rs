@@ -5,7 +5,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use memmap2::{Advice, MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 
 /// Host memory that the driver may read. Nothing here lets the CPU touch it, since a file's pages can vanish.
 #[derive(Clone)]
@@ -103,5 +103,37 @@ impl AppendOnlyBuffer {
         unsafe { bytes.as_ptr().copy_to_nonoverlapping(target, bytes.len()) };
         self.used = (self.used + bytes.len()).next_multiple_of(CACHE_LINE).min(self.whole.len);
         copy
+    }
+}
+
+/// Reserved host addresses that the program reads and writes through its own pointers.
+#[derive(Clone)]
+pub struct SharedMemory(Arc<MmapRaw>);
+
+impl SharedMemory {
+    pub fn reserve(capacity: usize) -> io::Result<Self> {
+        let mapping = MmapRaw::from(MmapOptions::new().len(capacity).no_reserve_swap().map_anon()?);
+        // Huge pages are touched and page-locked several times faster. Not every kernel has them.
+        let _ = mapping.advise(Advice::HugePage);
+        Ok(Self(Arc::new(mapping)))
+    }
+
+    pub fn range(&self) -> HostRange {
+        HostRange { address: self.0.as_ptr().expose_provenance(), len: self.0.len(), mapping: Some(self.0.clone()) }
+    }
+
+    /// Gives the pages memory now, and changes none of their bytes.
+    pub fn populate(&self, offsets: Range<usize>) -> io::Result<()> {
+        match self.0.advise_range(Advice::PopulateWrite, offsets.start, offsets.len()) {
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(()),
+            result => result,
+        }
+    }
+
+    /// Gives back the memory from a page boundary to the end.
+    pub fn discard_from(&self, offset: usize) -> io::Result<()> {
+        let Some(len @ 1..) = self.0.len().checked_sub(offset) else { return Ok(()) };
+        // SAFETY: no Rust reference points into the mapping, and its pages read as zero afterwards.
+        unsafe { self.0.unchecked_advise_range(UncheckedAdvice::DontNeed, offset, len) }
     }
 }

@@ -17,7 +17,7 @@ pub mod table;
 pub use client::{Client, HostBuffer};
 pub use code::{Code, DriverError, DriverResult};
 pub use copies::StagingBuffer;
-pub use host::{AppendOnlyBuffer, HostBytes, HostRange};
+pub use host::{AppendOnlyBuffer, HostBytes, HostRange, SharedMemory};
 pub use memory::{Grant, IpcHandle, Location, MemoryInfo, PageFeatures};
 pub use pointers::PointerAttribute;
 pub use pools::PoolAttribute;

@@ -177,6 +177,7 @@ entry_points! {
     graph_exec_destroy = "cuGraphExecDestroy"(CudaGraphExec);
 
     host_alloc = "cuMemHostAlloc"(*mut *mut c_void, usize, u32);
+    host_free = "cuMemFreeHost"(usize);
     host_register = "cuMemHostRegister_v2"(usize, usize, u32);
     host_unregister = "cuMemHostUnregister"(usize);
     fill_async = "cuMemsetD32Async"(usize, u32, usize, Stream);

@@ -1,6 +1,6 @@
 //! The hooks for allocating, freeing and asking how much is free. Each has its entry point's safety contract.
 
-use super::{guarded, reply};
+use super::{guarded, reply, reply_with_address};
 use crate::driver::table::{Entry, call, invoke};
 use crate::driver::{Code, Ordinal, Stream};
 use crate::runtime::{Answer, Runtime};
@@ -18,7 +18,7 @@ pub unsafe extern "C" fn alloc(out: *mut usize, size: usize) -> Code {
         };
         let answer = if out.is_null() { Answer::Forward } else { runtime.allocate(size, &from_driver) };
         // SAFETY: the caller gives a writable output, and a null one is forwarded with its other arguments.
-        unsafe { reply(answer, |address| out.write(address), || invoke!(entry, out, size)) }
+        unsafe { reply_with_address(answer, out, || invoke!(entry, out, size)) }
     })
 }
 
@@ -33,7 +33,7 @@ pub unsafe extern "C" fn alloc_pitch(out: *mut usize, pitch: *mut usize, width: 
         let is_valid = !out.is_null() && !pitch.is_null() && [4, 8, 16].contains(&item);
         let answer = if is_valid { runtime.allocate_pitched(width, rows, &from_driver) } else { Answer::Forward };
         // SAFETY: the caller gives a writable output, and a null one is forwarded with its other arguments.
-        unsafe { reply(answer, |address| out.write(address), || invoke!(entry, out, pitch, width, rows, item)) }
+        unsafe { reply_with_address(answer, out, || invoke!(entry, out, pitch, width, rows, item)) }
     })
 }
 
@@ -46,7 +46,7 @@ unsafe fn alloc_on(runtime: &Runtime, entry: &AllocAsync, out: *mut usize, size:
     };
     let answer = if out.is_null() { Answer::Forward } else { runtime.allocate_async(size, stream, &from_driver) };
     // SAFETY: the caller gives a writable output, and a null one is forwarded with its other arguments.
-    unsafe { reply(answer, |address| out.write(address), || invoke!(entry, out, size, stream)) }
+    unsafe { reply_with_address(answer, out, || invoke!(entry, out, size, stream)) }
 }
 
 pub unsafe extern "C" fn alloc_async(out: *mut usize, size: usize, stream: Stream) -> Code {

@@ -171,3 +171,15 @@ fn reply<T>(answer: Answer<T>, deliver: impl FnOnce(T), forward: impl FnOnce() -
         Answer::Forward => forward(),
     }
 }
+
+/// # Safety
+/// `out` must be writable, unless the answer is to forward.
+#[inline(always)]
+unsafe fn reply_with_address(answer: Answer<usize>, out: *mut usize, forward: impl FnOnce() -> Code) -> Code {
+    // SAFETY: it is not called for an answer that forwards.
+    let deliver = |address| unsafe { out.write(address) };
+    if matches!(answer, Answer::Refused(_)) {
+        deliver(0);
+    }
+    reply(answer, deliver, forward)
+}

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use super::{guarded, reply};
+use super::{guarded, reply_with_address};
 use crate::driver::table::{Entry, call, invoke};
 use crate::driver::{Code, Grant, Location, Ordinal, Pool, PoolAttribute, Stream};
 use crate::runtime::{Answer, Runtime};
@@ -18,7 +18,7 @@ unsafe fn alloc_on(runtime: &Runtime, entry: &Alloc, out: *mut usize, size: usiz
     let answer =
         if out.is_null() { Answer::Forward } else { runtime.allocate_from_pool(size, pool, stream, &from_driver) };
     // SAFETY: the caller gives a writable output, and a null one is forwarded with its other arguments.
-    unsafe { reply(answer, |address| out.write(address), || invoke!(entry, out, size, pool, stream)) }
+    unsafe { reply_with_address(answer, out, || invoke!(entry, out, size, pool, stream)) }
 }
 
 pub unsafe extern "C" fn alloc(out: *mut usize, size: usize, pool: Pool, stream: Stream) -> Code {

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 pub mod channel;
+pub mod descriptor;
 pub mod host_memory;
 pub mod launch;
 pub mod pause;

@@ -193,6 +193,8 @@ impl Locked<'_> {
         tracing::warn!("{}", self.explain(failure, format_args!("allocate {}", Bytes(size))));
         match failure {
             Failure::Driver(error) => error.code,
+            // A program that hears "out of memory" tries again, and would hide the failure.
+            Failure::Callback { .. } => Code::UNKNOWN,
             _ => Code::OUT_OF_MEMORY,
         }
     }

@@ -10,6 +10,7 @@ mod counted;
 mod device;
 mod free;
 mod graphs;
+mod host_buffers;
 #[cfg(test)]
 mod interleavings;
 mod models;
@@ -27,12 +28,13 @@ mod streaming;
 mod streams;
 mod transfers;
 
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use rustc_hash::FxHashMap;
 
 pub use graphs::GraphHandle;
+pub use host_buffers::HostBufferHandle;
 pub use models::ModelHandle;
 pub use pointers::{Pointer, PointerFacts, PointerKind};
 pub use regions::RegionHandle;
@@ -45,7 +47,7 @@ use crate::error::{ErrorKind, Result};
 use crate::os::{self, channel::Server};
 use crate::size::DeviceSizes;
 use crate::sync::{Mutex, ReentrantMutex, RwLock};
-use crate::transfer::{Source, Transfers};
+use crate::transfer::{HostBuffer, Source, Transfers};
 use capture::OpenCapture;
 use device::{Device, Locked};
 use program_pages::ProgramPages;
@@ -81,6 +83,7 @@ pub struct Runtime {
     pub(super) transfers: Transfers,
     /// The files that the program has opened for plain transfers, by handle.
     files: Mutex<FxHashMap<u64, Source>>,
+    host_buffers: Mutex<FxHashMap<u64, Arc<Mutex<HostBuffer>>>>,
     handles: AtomicU64,
 }
 
@@ -102,6 +105,7 @@ impl Runtime {
             ipc_server: OnceLock::new(),
             transfers: Transfers::new(driver, transfers::lock_limit),
             files: Mutex::default(),
+            host_buffers: Mutex::default(),
             handles: AtomicU64::new(1),
         }
     }
@@ -209,7 +213,12 @@ impl Runtime {
 
     /// A number that is never used again and that tells its device.
     fn new_handle(&self, device: &Device) -> u64 {
-        self.handles.fetch_add(1, Ordering::Relaxed) * MOST_DEVICES as u64 + device.index as u64
+        self.new_host_handle() + device.index as u64
+    }
+
+    /// For what belongs to no device. It still differs from every other handle.
+    fn new_host_handle(&self) -> u64 {
+        self.handles.fetch_add(1, Ordering::Relaxed) * MOST_DEVICES as u64
     }
 
     fn device_of_handle(&self, handle: u64) -> Result<&Device> {

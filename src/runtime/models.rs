@@ -3,7 +3,7 @@
 use super::Runtime;
 use super::device::{Locked, State};
 use super::reclaim::{Failure, Requester, in_callback};
-use super::regions::check_reservation;
+use super::regions::{RegionHandle, check_reservation, not_a_region};
 use crate::driver::Ordinal;
 use crate::error::{Error, ErrorKind, Result};
 use crate::plan::{Estimate, Order};
@@ -39,6 +39,22 @@ impl Runtime {
         Ok(ModelHandle(handle))
     }
 
+    /// The model has the region's addresses, size and priority until it is destroyed.
+    pub fn create_model_in(&self, region: RegionHandle, options: ModelOptions) -> Result<ModelHandle> {
+        let mut state = self.lock_for_change(region)?;
+        if let Some(why) = state.region(region)?.obstacle_to_lending() {
+            return Err(ErrorKind::InvalidArgument.because(format!("the region cannot hold a model, since it {why}")));
+        }
+        let handle = self.new_handle(state.device);
+        let State { arena, regions, models, .. } = &mut *state;
+        let lender = regions.get(region.0).ok_or_else(not_a_region)?;
+        let (options, (addresses, last_use)) =
+            (ModelOptions { capacity: lender.size(), ..options }, lender.lend(arena));
+        models.insert(handle, Model::at(arena, addresses, Some(region.0), options));
+        state.return_memory(&last_use);
+        Ok(ModelHandle(handle))
+    }
+
     /// Runs `call` as the model's only caller. The device is not locked yet.
     pub(super) fn in_turn<T>(&self, handle: ModelHandle, call: impl FnOnce() -> Result<T>) -> Result<T> {
         if in_callback() {
@@ -58,6 +74,9 @@ impl Runtime {
         // The sources are dropped with no lock held, since unlocking their pages waits for the whole device.
         let _sources = self.with_model(handle, |state| {
             let model = state.models.remove(handle.0).ok_or_else(not_a_model)?;
+            if let Some(lender) = model.region.and_then(|region| state.regions.get(region)) {
+                lender.is_lent = false;
+            }
             let (work, sources) = model.destroy(self.driver, &mut state.arena);
             let ended = state.wait(&work, false);
             state.arena.release_pool();

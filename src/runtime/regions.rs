@@ -48,7 +48,7 @@ impl Runtime {
     }
 
     /// Locks a region's device for a call that may evict, which a page-out callback must not make.
-    fn lock_for_change(&self, region: RegionHandle) -> Result<Locked<'_>> {
+    pub(super) fn lock_for_change(&self, region: RegionHandle) -> Result<Locked<'_>> {
         if in_callback() {
             return Err(ErrorKind::InCallback.because("a page-out callback may not change a region"));
         }
@@ -65,6 +65,9 @@ impl Runtime {
                 );
             }
             state.unlocked(|| sync::sleep(Duration::from_millis(1)));
+        }
+        if state.region(handle)?.is_lent {
+            return Err(ErrorKind::InvalidArgument.because("the region holds a model; destroy that first"));
         }
         if let Some(region) = state.regions.remove(handle.0) {
             let last_use = region.destroy(&mut state.arena);
@@ -170,12 +173,12 @@ impl Runtime {
     }
 }
 
-fn not_a_region() -> crate::error::Error {
+pub(super) fn not_a_region() -> crate::error::Error {
     ErrorKind::InvalidHandle.because("the handle is not a live region")
 }
 
 impl Locked<'_> {
-    fn region(&mut self, handle: RegionHandle) -> Result<&mut Region> {
+    pub fn region(&mut self, handle: RegionHandle) -> Result<&mut Region> {
         self.regions.get(handle.0).ok_or_else(not_a_region)
     }
 

@@ -9,12 +9,17 @@ use crate::arena::Marks;
 use crate::driver::{CaptureStatus, Context, Stream};
 use crate::error::{ErrorKind, Result};
 use crate::size::MIB;
-use crate::weights::{Piece, Supply, Urgency};
+use crate::weights::{Callbacks, Model, Piece, Reach, Supply, Urgency, Victims};
 
 /// One call prefetches no more, so that the first kernels are not kept waiting for the whole resident set.
 const MOST_PREFETCH_PER_CALL: usize = 256 * MIB;
 /// A bulk load maps this much, and copies it while it maps the next.
 const BULK_BATCH: usize = 64 * MIB;
+
+/// The regions that a model in a region outranks.
+fn lower_regions(model: &Model) -> Option<Victims> {
+    model.region.map(|region| Victims { reach: Reach::Below { region, end: 0 }, callbacks: Callbacks::None })
+}
 
 impl Runtime {
     fn on_stream<T>(
@@ -218,29 +223,34 @@ impl Locked<'_> {
     }
 
     pub fn supply(&mut self, handle: ModelHandle) -> Result<Supply> {
-        let State { arena, models, plain, ordered, pool, .. } = &mut **self;
+        let State { arena, models, regions, plain, ordered, pool, .. } = &mut **self;
         let model = models.get(handle.0).ok_or_else(not_a_model)?;
         let heap_need = model.heap_need(std::mem::replace(&mut pool.recent_peak, pool.used));
         // The need allows for the gaps between live blocks, so those that are there now count towards it.
         let for_activations = heap_need.saturating_sub(pool.used.max(ordered.reserved() - ordered.idle()));
         // The plan sets this aside itself.
         let activations = model.activation_bytes().min(plain.reserved() + ordered.reserved());
+        let in_regions = lower_regions(model).map_or(0, |victims| regions.evictable(victims, usize::MAX));
         Ok(Supply {
             plain: (model.held_bytes() + arena.pooled_bytes() + activations).saturating_add_signed(arena.room().soft),
             idle: (plain.idle() + ordered.idle()).saturating_sub(for_activations),
-            rivals: models.evictable(usize::MAX, Some(handle.0)),
+            rivals: in_regions + models.evictable(usize::MAX, Some(handle.0)),
         })
     }
 
     /// Lets the model plan again if it should, and takes for it the memory that the plan counts on.
     pub fn review(&mut self, handle: ModelHandle, greedy: bool) -> Result<()> {
         let supply = self.supply(handle)?;
-        let State { arena, models, plain, ordered, .. } = &mut **self;
-        let lacking = models.get(handle.0).ok_or_else(not_a_model)?.review(arena, supply, greedy)?;
+        let State { arena, models, regions, plain, ordered, .. } = &mut **self;
+        let model = models.get(handle.0).ok_or_else(not_a_model)?;
+        let lacking = model.review(arena, supply, greedy)?;
         if lacking > 0 {
             let from_heaps = lacking.min(supply.idle);
             let mut taken = plain.shed(arena, from_heaps);
             taken += ordered.shed(arena, from_heaps.saturating_sub(taken), None);
+            if let Some(victims) = lower_regions(model) {
+                taken += regions.evict(arena, victims, lacking.saturating_sub(taken)).evicted;
+            }
             models.evict(arena, lacking.saturating_sub(taken), Some(handle.0));
         }
         if arena.has_pooled_pages() {

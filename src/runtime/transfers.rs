@@ -1,14 +1,13 @@
 //! Plain transfers, as a program uses them.
 
 use std::path::Path;
-use std::sync::atomic::Ordering;
 
-use super::{MOST_DEVICES, Runtime};
+use super::Runtime;
 use crate::driver::{Context, HostBytes, Stream};
 use crate::error::{Error, ErrorKind, Result};
 use crate::os;
 use crate::size::Size;
-use crate::transfer::Transfers;
+use crate::transfer::{FilePlace, Transfers};
 
 const MAX_LOCKED_VARIABLE: &str = "VRAMP_MAX_LOCKED";
 
@@ -35,35 +34,49 @@ impl Runtime {
     }
 
     /// Sets the context's device up too, since only then is the end of the context noticed.
-    fn context_for_transfer(&self, stream: Stream) -> Result<Context> {
-        let context = self.key_of(stream.or(Stream::LEGACY))?.context;
+    fn context_for_transfer(&self, stream: Stream, address: usize) -> Result<Context> {
+        let context = self.key_of(stream.or(Stream::LEGACY)).map(|key| key.context).or_else(|error| {
+            let of_owner = || self.lock_owner(address)?.arena.any_context();
+            (error.kind == ErrorKind::NoContext).then(of_owner).flatten().ok_or(error)
+        })?;
         self.device_of(context).map(|_| context)
     }
 
     pub fn upload(&self, to: usize, from: HostBytes, stream: Stream) -> Result<()> {
-        self.transfers.upload(self.context_for_transfer(stream)?, stream, to, &self.transfers.memory(from), false)
+        self.transfers.upload(self.context_for_transfer(stream, to)?, stream, to, &self.transfers.memory(from), false)
     }
 
     pub fn download(&self, to: &mut [u8], from: usize, stream: Stream) -> Result<()> {
-        self.transfers.download(self.context_for_transfer(stream)?, stream, to, from)
+        self.transfers.download(self.context_for_transfer(stream, from)?, stream, to, from)
     }
 
     pub fn download_to_file(&self, path: &Path, offset: u64, from: usize, size: usize, stream: Stream) -> Result<()> {
-        self.transfers.download_to_file(self.context_for_transfer(stream)?, stream, (path, offset), from, size)
+        self.transfers.download_to_file(self.context_for_transfer(stream, from)?, stream, (path, offset), from, size)
+    }
+
+    pub fn upload_from(&self, to: usize, from: &FilePlace, size: usize, stream: Stream) -> Result<()> {
+        self.transfers.upload_from(self.context_for_transfer(stream, to)?, stream, to, from, size)
+    }
+
+    pub fn download_to(&self, to: FilePlace, from: usize, size: usize, stream: Stream) -> Result<()> {
+        self.transfers.download_to(self.context_for_transfer(stream, from)?, stream, || Ok(to), from, size)
+    }
+
+    pub fn compare(&self, address: usize, expected: &[u8], stream: Stream) -> Result<bool> {
+        self.transfers.compare(self.context_for_transfer(stream, address)?, stream, address, expected)
     }
 
     /// Also gives the file's size.
     pub fn open_file(&self, path: &Path) -> Result<(FileHandle, usize)> {
         let source = self.transfers.whole_file(path)?;
-        // A file belongs to no device, but its number must differ from every other handle's.
-        let (handle, size) = (self.handles.fetch_add(1, Ordering::Relaxed) * MOST_DEVICES as u64, source.len());
+        let (handle, size) = (self.new_host_handle(), source.len());
         self.files.lock().insert(handle, source);
         Ok((FileHandle(handle), size))
     }
 
     pub fn upload_file(&self, file: FileHandle, offset: u64, size: usize, to: usize, stream: Stream) -> Result<()> {
         let source = self.files.lock().get(&file.0).ok_or_else(not_a_file)?.checked_slice(offset, size)?;
-        self.transfers.upload(self.context_for_transfer(stream)?, stream, to, &source, false)
+        self.transfers.upload(self.context_for_transfer(stream, to)?, stream, to, &source, false)
     }
 
     pub fn verify_file(&self, file: FileHandle) -> Result<()> {

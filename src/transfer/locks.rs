@@ -206,6 +206,14 @@ impl Locks {
         leases.into_iter().for_each(|lease| self.retire(lease));
     }
 
+    /// For work that waits for the whole device, which would destroy a capture.
+    pub fn unless_capturing(&self, work: impl FnOnce()) {
+        let _gate = self.capture_gate.read();
+        if !self.is_capturing.load(Ordering::SeqCst) {
+            work();
+        }
+    }
+
     fn retire(&self, lease: Lease) {
         let _gate = self.capture_gate.read();
         // Held across the test, so that the end of the capture cannot miss this lease.

@@ -2,7 +2,9 @@
 //!
 //! Any thread may call, whatever context is current. No call disturbs a capture.
 
+mod descriptor;
 mod file;
+mod host_buffer;
 mod locker;
 mod locks;
 mod piece;
@@ -13,13 +15,15 @@ mod workers;
 
 use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
+pub use descriptor::FilePlace;
+pub use host_buffer::HostBuffer;
 pub use source::Source;
 
 use crate::driver::{CaptureStatus, Context, Driver, HostBytes, Stream};
@@ -90,7 +94,8 @@ impl Transfers {
 
     /// Starts to page-lock the sources in the background, in this order. It is only a hint.
     pub fn prepare(&self, context: Context, sources: &[Source]) {
-        self.work_ahead(sources.iter().flat_map(Source::pieces), Demand { context, repeated: false }, Piece::lock);
+        let pieces = sources.iter().filter(|source| source.may_lock).flat_map(Source::pieces);
+        self.work_ahead(pieces, Demand { context, repeated: false }, Piece::lock);
     }
 
     fn work_ahead<'a>(&self, pieces: impl Iterator<Item = &'a Arc<Piece>>, demand: Demand, work: fn(&Piece, Demand)) {
@@ -110,7 +115,8 @@ impl Transfers {
         let check_file = || from.file().map_or(Ok(()), |file| file.check(from.offsets.start));
         let address = |offset: usize| to + (offset - from.offsets.start);
         let demand = Demand { context, repeated };
-        let locking_pays = repeated || (from.is_file() && from.len() >= SMALLEST_WORTH_LOCKING_ONCE);
+        let locking_pays = from.may_lock && (repeated || (from.is_file() && from.len() >= SMALLEST_WORTH_LOCKING_ONCE));
+        let read = |offset, buffer: &mut [u8]| from.read(offset, buffer);
         self.on_stream(context, stream, to, from.len(), |target| {
             check_file()?;
             if locking_pays {
@@ -126,7 +132,7 @@ impl Transfers {
                     was_read |= matches!(route, Route::Staged);
                     match route {
                         Route::Direct(bytes) => self.driver.queue_upload(address(offsets.start), &bytes, stream)?,
-                        Route::Staged => self.staging.upload(target, address(offsets.start), from, offsets)?,
+                        Route::Staged => self.staging.upload(target, address(offsets.start), &read, offsets)?,
                     }
                 }
             }
@@ -162,21 +168,29 @@ impl Transfers {
         from: usize,
         len: usize,
     ) -> Result<()> {
-        self.on_stream(context, stream, from, len, |target| {
-            let open = || {
-                path.exists().then(|| Version::at(path)).transpose()?;
-                File::options().write(true).create(true).truncate(false).open(path)
-            };
-            let file = &open().map_err(|error| file_error(path, offset, error))?;
-            let sinks = staging::chunks(0..len).map(|chunk| {
-                let at = offset.saturating_add(chunk.start as u64);
-                move |bytes: &[u8]| {
-                    let failure = |error| file_error(path, at, format!("cannot write {} bytes: {error}", bytes.len()));
-                    file.write_all_at(bytes, at).map_err(failure)
-                }
-            });
-            self.staging.download(target, from..from + len, sinks)
-        })
+        let open = || {
+            path.exists().then(|| Version::at(path)).transpose()?;
+            File::options().write(true).create(true).truncate(false).open(path)
+        };
+        let place =
+            || Ok(FilePlace::new(open().map_err(|error| file_error(path, offset, error))?, offset, path.into()));
+        self.download_to(context, stream, place, from, len)
+    }
+
+    /// Whether the device holds these bytes after the stream's earlier work.
+    pub fn compare(&self, context: Context, stream: Stream, address: usize, expected: &[u8]) -> Result<bool> {
+        let differs = &AtomicBool::new(false);
+        let parts = expected.chunks(SLOT_SIZE).take_while(|_| !differs.load(Ordering::Relaxed));
+        let sinks = parts.map(|part| move |bytes: &[u8]| Ok(_ = differs.fetch_or(bytes != part, Ordering::Relaxed)));
+        self.on_stream(context, stream, address, expected.len(), |target| {
+            self.staging.download(target, address..address + expected.len(), sinks)
+        })?;
+        Ok(!differs.load(Ordering::Relaxed))
+    }
+
+    /// Frees the ring's slots, which waits for the whole device. During a capture they stay.
+    pub fn release_staging(&self) {
+        self.locker.locks.unless_capturing(|| self.staging.release());
     }
 
     /// Makes the checks that every transfer of `len` bytes at a device address needs, and runs it in its context.

@@ -157,6 +157,26 @@ impl Ring {
         }
     }
 
+    /// Frees every slot that no transfer is holding, once its copy is done. It needs no current context.
+    pub fn release(&self) {
+        let take = |(context, slots): (&Context, &mut Slots)| {
+            let queued = slots.queued.drain(..).flat_map(|(_, queued)| queued);
+            let taken: Vec<_> = slots.idle.drain(..).chain(queued).collect();
+            slots.count = slots.count.saturating_sub(taken.len());
+            (*context, taken)
+        };
+        let (driver, all): (_, Vec<_>) = (self.driver, self.contexts.lock().iter_mut().map(take).collect());
+        for (context, slots) in all {
+            for Slot { buffer, copied } in slots {
+                let free = || {
+                    driver.wait_for_event(copied)?;
+                    driver.destroy_staging_buffer(buffer).and(driver.destroy_event(copied))
+                };
+                let _ = driver.within(context, || driver.relaxed(free));
+            }
+        }
+    }
+
     pub fn forget_context(&self, context: Context) {
         self.contexts.lock().remove(&context);
     }

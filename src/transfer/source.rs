@@ -50,13 +50,14 @@ impl Drop for Origin {
 pub struct Source {
     origin: Arc<Origin>,
     pub(super) offsets: Range<usize>,
+    pub(super) may_lock: bool,
 }
 
 impl Source {
     pub(super) fn of_memory(locker: &Arc<Locker>, bytes: HostBytes) -> Self {
         let offsets = 0..bytes.as_slice().len();
         let pieces = vec![Piece::new(locker, offsets.clone(), Content::Memory(bytes.clone()))];
-        Self { origin: Arc::new(Origin { store: Store::Memory(bytes), pieces }), offsets }
+        Self { origin: Arc::new(Origin { store: Store::Memory(bytes), pieces }), offsets, may_lock: true }
     }
 
     pub(super) fn whole(origin: Arc<Origin>) -> Self {
@@ -64,7 +65,12 @@ impl Source {
             Store::Memory(bytes) => bytes.as_slice().len(),
             Store::File(file) => file.len(),
         };
-        Self { origin, offsets: 0..len }
+        Self { origin, offsets: 0..len, may_lock: true }
+    }
+
+    /// vramp will lock none of it. What is not locked already goes through the ring.
+    pub fn never_locked(self) -> Self {
+        Self { may_lock: false, ..self }
     }
 
     pub fn len(&self) -> usize {
@@ -78,7 +84,7 @@ impl Source {
     /// The range must lie within this source.
     pub fn slice(&self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.len(), "{range:?} is outside {} bytes", self.len());
-        Self { origin: self.origin.clone(), offsets: self.offsets.start + range.start..self.offsets.start + range.end }
+        Self { offsets: self.offsets.start + range.start..self.offsets.start + range.end, ..self.clone() }
     }
 
     /// Like `slice`, for a range of a whole file that a caller gave.
@@ -93,7 +99,8 @@ impl Source {
     /// One source for both, if `next` follows at once in the same file or is the next slice of the same memory.
     pub fn join(&self, next: &Self) -> Option<Self> {
         let follows = Arc::ptr_eq(&self.origin, &next.origin) && self.offsets.end == next.offsets.start;
-        follows.then(|| Self { origin: self.origin.clone(), offsets: self.offsets.start..next.offsets.end })
+        let joined = || Self { offsets: self.offsets.start..next.offsets.end, ..self.clone() };
+        (follows && self.may_lock == next.may_lock).then(joined)
     }
 
     /// Fails if its file has been cut short, changed or replaced since it was opened.

@@ -9,13 +9,15 @@ use std::sync::mpsc::{self, Receiver};
 use rayon_core::Scope;
 
 use super::ring::{Ring, SLOT_SIZE, Slot, Target};
-use super::source::Source;
 use super::workers::Workers;
 use crate::driver::{Context, Driver};
 use crate::error::{ErrorKind, Result};
 
 /// How many slots one transfer fills or empties at a time.
 const MOST_AT_ONCE: usize = 14;
+
+/// Fills a buffer from an offset.
+type Reader<'a> = dyn Fn(usize, &mut [u8]) -> Result<()> + Sync + 'a;
 
 /// A slot that a worker is filling or emptying.
 struct Job(Receiver<(Slot, Result<()>)>);
@@ -52,7 +54,7 @@ pub fn chunks(range: Range<usize>) -> impl ExactSizeIterator<Item = Range<usize>
 pub struct Staging {
     driver: &'static Driver,
     ring: Ring,
-    workers: Workers,
+    pub workers: Workers,
 }
 
 impl Staging {
@@ -78,8 +80,8 @@ impl Staging {
         })
     }
 
-    /// Returns when the bytes at these offsets of the source's origin have been read, and their copies queued.
-    pub fn upload(&self, target: Target, to: usize, from: &Source, offsets: Range<usize>) -> Result<()> {
+    /// Returns when the bytes at these offsets have been read, and their copies queued.
+    pub fn upload(&self, target: Target, to: usize, read: &Reader, offsets: Range<usize>) -> Result<()> {
         let address = |chunk: &Range<usize>| to + (chunk.start - offsets.start);
         let send = |(chunk, job): (Range<usize>, Job)| {
             let (slot, outcome) = job.finish()?;
@@ -99,13 +101,13 @@ impl Staging {
                 let Range { start, end } = chunk;
                 loop {
                     if let Some(slot) = self.next_slot(target, filling.len())? {
-                        let job = Job::start(scope, slot, move |bytes| from.read(start, &mut bytes[..end - start]));
+                        let job = Job::start(scope, slot, move |bytes| read(start, &mut bytes[..end - start]));
                         filling.push_back((chunk, job));
                         return Ok(());
                     }
                     let Some(oldest) = filling.pop_front() else {
                         let mut bytes = vec![0; chunk.len()];
-                        from.read(start, &mut bytes)?;
+                        read(start, &mut bytes)?;
                         return Ok(self.driver.queue_pageable_upload(address(&chunk), &bytes, target.stream)?);
                     };
                     send(oldest)?;
@@ -152,6 +154,10 @@ impl Staging {
             });
             emptying.into_iter().map(put_back).fold(outcome, Result::and)
         })
+    }
+
+    pub fn release(&self) {
+        self.ring.release();
     }
 
     pub fn forget_context(&self, context: Context) {

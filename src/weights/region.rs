@@ -80,6 +80,8 @@ pub struct Region {
     watermark: usize,
     /// Pressure does not take the watermark below this page.
     limit: usize,
+    /// A model has its addresses, so every fault misses.
+    pub is_lent: bool,
     pub(super) page_out: Option<PageOutCallback>,
     pub(super) page_out_in_hooks: bool,
 }
@@ -97,6 +99,7 @@ impl Region {
             resident_bytes: 0,
             watermark: span.div_ceil(page_size),
             limit: 0,
+            is_lent: false,
             page_out: options.page_out.clone(),
             page_out_in_hooks: options.page_out_in_hooks,
         })
@@ -136,7 +139,7 @@ impl Region {
     /// Backs and pins a range. `None` is a miss: the range ends above the watermark.
     pub fn fault(&mut self, arena: &mut Arena, range: &Range<usize>, claim: Claim) -> Result<Option<Signature>, Need> {
         let pages = self.pages_of(range);
-        if pages.end > self.watermark {
+        if pages.end > self.watermark || self.is_lent {
             return Ok(None);
         }
         if pages.end > self.slots.len() {
@@ -274,6 +277,25 @@ impl Region {
             watermark: self.size.min(self.watermark * self.page_size),
             limit: self.size.min(self.limit * self.page_size),
         }
+    }
+
+    /// Why it cannot be lent now.
+    pub fn obstacle_to_lending(&self) -> Option<&'static str> {
+        let obstacles = [
+            (self.is_lent, "holds a model already"),
+            (self.page_out.is_some(), "has a page-out callback"),
+            (!self.pinned.is_empty(), "has pinned ranges"),
+            (self.slots.iter().any(|slot| slot.captured), "has pages that a CUDA graph uses"),
+        ];
+        obstacles.into_iter().find_map(|(applies, why)| applies.then_some(why))
+    }
+
+    /// Drops every page, and gives the addresses with the work that must end before the memory is really free.
+    pub fn lend(&mut self, arena: &mut Arena) -> (Range<usize>, Marks) {
+        let last_use = self.slots.iter().flat_map(|slot| slot.last_use.iter()).collect();
+        (0..self.slots.len()).for_each(|index| self.evict(arena, index));
+        self.is_lent = true;
+        (self.addresses.clone(), last_use)
     }
 
     /// Drops every page, pinned or not. The result is the work that must end before the memory is really free.

@@ -72,6 +72,8 @@ pub struct ModelStats {
 pub struct Model {
     /// Held for the length of each call on the model, since a copy lets the device's lock go.
     pub turn: Arc<Mutex<()>>,
+    /// The region whose addresses and priority it has borrowed.
+    pub region: Option<u64>,
     catalog: Catalog,
     paging: Paging,
     schedule: Schedule,
@@ -91,13 +93,19 @@ pub struct Model {
 
 impl Model {
     pub fn new(arena: &mut Arena, options: ModelOptions) -> Result<Self, Need> {
-        let (page_size, span) = (arena.small_page(), options.capacity.next_multiple_of(arena.small_page()));
-        let mut budget = Budget::default();
+        let span = options.capacity.next_multiple_of(arena.small_page());
+        let addresses = arena.take_addresses(span, span)?;
+        Ok(Self::at(arena, addresses, None, options))
+    }
+
+    pub fn at(arena: &Arena, addresses: std::ops::Range<usize>, region: Option<u64>, options: ModelOptions) -> Self {
+        let (page_size, mut budget) = (arena.small_page(), Budget::default());
         (budget.limit, budget.activation_bytes) = (options.budget, options.activation_bytes);
-        Ok(Self {
+        Self {
             turn: Arc::default(),
+            region,
             catalog: Catalog::new(options.capacity, page_size),
-            paging: Paging::new(arena.take_addresses(span, span)?, page_size),
+            paging: Paging::new(addresses, page_size),
             schedule: Schedule::new(),
             budget,
             planning: Planning::default(),
@@ -108,7 +116,7 @@ impl Model {
             holds: 0,
             counters: ModelStats::default(),
             readings: Readings::default(),
-        })
+        }
     }
 
     pub fn addresses(&self) -> std::ops::Range<usize> {
@@ -310,7 +318,9 @@ impl Model {
         self.catalog.weights.iter_mut().for_each(|weight| (weight.holds, weight.last_use) = (0, work.clone()));
         self.holds = 0;
         self.evict(arena, usize::MAX, true);
-        arena.put_addresses(self.paging.addresses);
+        if self.region.is_none() {
+            arena.put_addresses(self.paging.addresses);
+        }
         if let Some(Link { key, meter, .. }) = self.link {
             meter.destroy();
             arena.timeline.close(key.stream);

@@ -1,0 +1,106 @@
+//! Host memory that grows at a fixed address, for a program that keeps its own page-locked copies.
+
+use std::ops::Range;
+
+use super::Transfers;
+use crate::driver::{Context, HostRange, SharedMemory};
+use crate::error::{ErrorKind, Result};
+use crate::os::host_memory::page_size;
+use crate::size::{Bytes, MIB};
+
+/// What one thread touches at a time.
+const GROWTH_PIECE: usize = 4 * MIB;
+
+pub struct HostBuffer {
+    memory: SharedMemory,
+    capacity: usize,
+    size: usize,
+    /// How far past its size it is kept touched, and where that has got to.
+    prewarm: usize,
+    touched: usize,
+    /// The parts locked through this buffer, which must not outlive their pages.
+    locked: Vec<(usize, Context)>,
+}
+
+impl HostBuffer {
+    pub fn new(capacity: usize, prewarm: usize) -> Result<Self> {
+        let memory = SharedMemory::reserve(capacity).map_err(|error| {
+            ErrorKind::OutOfAddresses.because(format!("cannot reserve {} of host addresses: {error}", Bytes(capacity)))
+        })?;
+        Ok(Self { memory, capacity, size: 0, prewarm, touched: 0, locked: Vec::new() })
+    }
+
+    pub fn base(&self) -> usize {
+        self.memory.range().addresses().start
+    }
+
+    fn part(&self, offset: usize, len: usize) -> Result<HostRange> {
+        let outside = || format!("{len} bytes at offset {offset} is not a range within the buffer's {}", self.size);
+        let end = offset.checked_add(len).filter(|end| len > 0 && *end <= self.size);
+        end.map(|end| self.memory.range().slice(offset..end))
+            .ok_or_else(|| ErrorKind::InvalidArgument.because(outside()))
+    }
+}
+
+fn pieces(offsets: Range<usize>) -> impl ExactSizeIterator<Item = Range<usize>> {
+    offsets.clone().step_by(GROWTH_PIECE).map(move |start| start..offsets.end.min(start + GROWTH_PIECE))
+}
+
+impl Transfers {
+    /// Growth gets its memory before this returns. Parts that begin past a smaller size are unlocked.
+    pub fn resize(&self, buffer: &mut HostBuffer, size: usize) -> Result<()> {
+        if size > buffer.capacity {
+            let message = format!("{size} bytes is past the buffer's capacity of {}", buffer.capacity);
+            return Err(ErrorKind::InvalidArgument.because(message));
+        }
+        if size > buffer.size { self.grow(buffer, size) } else { self.shrink(buffer, size) }?;
+        buffer.size = size;
+        Ok(())
+    }
+
+    fn grow(&self, buffer: &mut HostBuffer, size: usize) -> Result<()> {
+        let memory = &buffer.memory;
+        let no_memory =
+            |error| ErrorKind::OutOfMemory.because(format!("cannot grow to {} of host memory: {error}", Bytes(size)));
+        self.share_out(pieces(buffer.size..size).map(|piece| move || memory.populate(piece).map_err(no_memory)))
+            .inspect_err(|_| _ = memory.discard_from(buffer.size.next_multiple_of(page_size())))?;
+        let ahead = buffer.touched.max(size)..size.saturating_add(buffer.prewarm).min(buffer.capacity);
+        buffer.touched = buffer.touched.max(ahead.end);
+        for piece in pieces(ahead) {
+            let (Some(pool), memory) = (self.lockers.pool(), memory.clone()) else { break };
+            pool.spawn(move || _ = memory.populate(piece));
+        }
+        Ok(())
+    }
+
+    fn shrink(&self, buffer: &mut HostBuffer, size: usize) -> Result<()> {
+        for (offset, context) in buffer.locked.clone().into_iter().filter(|(offset, _)| *offset >= size) {
+            // The program may have unlocked it itself, or ended the context.
+            let _ = self.unlock_part(buffer, context, offset);
+        }
+        buffer.locked.retain(|(offset, _)| *offset < size);
+        buffer.touched = size;
+        let discarded = buffer.memory.discard_from(size.next_multiple_of(page_size()));
+        discarded.map_err(|error| ErrorKind::Internal.because(format!("cannot give host memory back: {error}")))
+    }
+
+    pub fn lock_part(&self, buffer: &mut HostBuffer, context: Context, offset: usize, len: usize) -> Result<()> {
+        let (driver, part) = (self.driver, buffer.part(offset, len)?);
+        driver.within(context, || driver.relaxed(|| driver.register(&part, false)))?;
+        buffer.locked.push((offset, context));
+        Ok(())
+    }
+
+    /// Undoes the registration that begins at `offset`, whoever made it. That waits for the whole device.
+    pub fn unlock_part(&self, buffer: &mut HostBuffer, context: Context, offset: usize) -> Result<()> {
+        let (driver, start) = (self.driver, buffer.part(offset, 1)?);
+        driver.within(context, || driver.relaxed(|| driver.unregister(&start)))?;
+        buffer.locked.retain(|(locked, _)| *locked != offset);
+        Ok(())
+    }
+
+    /// Whether one registration covers the range, whoever made it.
+    pub fn is_part_locked(&self, buffer: &HostBuffer, offset: usize, len: usize) -> Result<bool> {
+        Ok(self.driver.is_page_locked(&buffer.part(offset, len)?.addresses()))
+    }
+}
