@@ -8,14 +8,17 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import offload
+from comfyui_flux import CHECKOUT_VARIABLE
 
 ASYNC_BACKEND = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
-BENCHMARKS = ("calls", "weights", "files", "pytorch", "offload", "traces")
+COMPAT = Path(__file__).resolve().parents[1] / "python" / "vramp" / "compat"
+BENCHMARKS = ("calls", "weights", "files", "pytorch", "offload", "comfyui", "traces")
 
 
 @dataclass
@@ -46,6 +49,13 @@ def jobs(benchmark: str, options: argparse.Namespace) -> Iterator[Job]:
         for name in options.contenders or [name for name in offload.CASES_OF if is_installed(name)]:
             if cases := [case for case in options.cases if case in offload.CASES_OF[name]]:
                 yield Job(name, ["offload.py", name, *cases], ASYNC_BACKEND if name == "comfy-aimdo" else {})
+    elif benchmark == "comfyui":
+        with tempfile.TemporaryDirectory() as folder:
+            arguments = ["comfyui.py", f"{folder}/flux.safetensors"]
+            ours = {"PYTHONPATH": os.pathsep.join([str(COMPAT), os.environ["PYTHONPATH"]])}
+            run(Job("writing the model", arguments, ours))
+            yield Job("vramp", arguments, ours)
+            yield from (Job(name, arguments) for name in peers)
     else:
         for way in ("driver", "heap", "capped heap", "graph"):
             yield from (Job(way, ["traces.py", way, str(path.resolve())]) for path in options.traces)
@@ -82,8 +92,11 @@ def main() -> int:
         parser.error(f"there is no benchmark {unknown.pop()!r}")
     if "traces" in options.benchmarks and not options.traces:
         parser.error("`traces` needs --traces")
+    possible = [name for name in BENCHMARKS if name != "comfyui" or CHECKOUT_VARIABLE in os.environ]
+    if set(options.benchmarks) - set(possible):
+        parser.error(f"`comfyui` needs the path of a checkout in {CHECKOUT_VARIABLE}")
     failed = False
-    for benchmark in options.benchmarks or BENCHMARKS:
+    for benchmark in options.benchmarks or possible:
         columns: dict[str, dict[str, float]] = {}
         for job in jobs(benchmark, options):
             figures = run(job)

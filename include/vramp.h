@@ -392,6 +392,10 @@ typedef struct vramp_stats_t {
     size_t weight_bytes;
     size_t scratch_bytes;
     /**
+     * The part of `heap_bytes` that live allocations asked for.
+     */
+    size_t heap_used_bytes;
+    /**
      * Allocations that the driver served.
      */
     size_t driver_bytes;
@@ -583,29 +587,29 @@ enum vramp_error_t vramp_graph_stats(struct vramp_graph_t *graph, struct vramp_g
  */
 enum vramp_error_t vramp_host_buffer_create(size_t capacity,
                                             size_t prewarm,
-                                            struct vramp_host_buffer_t **buffer,
+                                            struct vramp_host_buffer_t **host_buffer,
                                             void **base);
 
 /**
  * Growth keeps the bytes there. Shrinking gives memory back, after unlocking the parts that `vramp_host_buffer_lock`
  * locked and that begin at or past `size`. Unlock any others first.
  */
-enum vramp_error_t vramp_host_buffer_resize(struct vramp_host_buffer_t *buffer, size_t size);
+enum vramp_error_t vramp_host_buffer_resize(struct vramp_host_buffer_t *host_buffer, size_t size);
 
 /**
  * Page-locks a part for every device.
  */
-enum vramp_error_t vramp_host_buffer_lock(struct vramp_host_buffer_t *buffer, size_t offset, size_t size);
+enum vramp_error_t vramp_host_buffer_lock(struct vramp_host_buffer_t *host_buffer, size_t offset, size_t size);
 
 /**
  * Unlocks the part that begins at `offset`, even if the program locked it itself. That waits for the whole device.
  */
-enum vramp_error_t vramp_host_buffer_unlock(struct vramp_host_buffer_t *buffer, size_t offset);
+enum vramp_error_t vramp_host_buffer_unlock(struct vramp_host_buffer_t *host_buffer, size_t offset);
 
 /**
  * Sets `*locked` to whether the range lies within one locked part, whoever locked it.
  */
-enum vramp_error_t vramp_host_buffer_is_locked(struct vramp_host_buffer_t *buffer,
+enum vramp_error_t vramp_host_buffer_is_locked(struct vramp_host_buffer_t *host_buffer,
                                                size_t offset,
                                                size_t size,
                                                bool *locked);
@@ -613,7 +617,7 @@ enum vramp_error_t vramp_host_buffer_is_locked(struct vramp_host_buffer_t *buffe
 /**
  * Like shrinking to nothing, and the addresses go too.
  */
-enum vramp_error_t vramp_host_buffer_destroy(struct vramp_host_buffer_t *buffer);
+enum vramp_error_t vramp_host_buffer_destroy(struct vramp_host_buffer_t *host_buffer);
 
 /**
  * Reserves `capacity` bytes of addresses and no memory. `options` may be null.

@@ -21,6 +21,7 @@ class Stats:
     graph_bytes: int
     weight_bytes: int
     scratch_bytes: int
+    heap_used_bytes: int
     driver_bytes: int
     pooled_bytes: int
     peak_held_bytes: int

@@ -155,6 +155,12 @@ pub fn count(sim: &mut Sim, out: Ptr<i32>) -> Result {
     out.write_int(sim.devices.len())
 }
 
+pub fn uuid(sim: &mut Sim, out: Ptr<[u8; 16]>, device: i32) -> Result {
+    let mut uuid = *b"vramp simulator\0";
+    uuid[15] = sim.ordinal(device)?.to_le_bytes()[0];
+    out.write(uuid)
+}
+
 pub fn name(sim: &mut Sim, out: Ptr<u8>, capacity: i32, device: i32) -> Result {
     sim.ordinal(device)?;
     let room = usize::try_from(capacity).ok().and_then(|capacity| capacity.checked_sub(1)).ok_or(INVALID_VALUE)?;

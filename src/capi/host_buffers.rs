@@ -9,8 +9,8 @@ use crate::runtime::HostBufferHandle;
 /// Host memory that grows and shrinks at a fixed address, and whose parts can be page-locked.
 pub struct vramp_host_buffer_t;
 
-fn handle(buffer: *mut vramp_host_buffer_t) -> HostBufferHandle {
-    HostBufferHandle(from_handle(buffer))
+fn handle(host_buffer: *mut vramp_host_buffer_t) -> HostBufferHandle {
+    HostBufferHandle(from_handle(host_buffer))
 }
 
 /// Reserves `capacity` bytes of addresses and no memory. After each growth, `prewarm` bytes more are touched in the
@@ -19,12 +19,12 @@ fn handle(buffer: *mut vramp_host_buffer_t) -> HostBufferHandle {
 pub unsafe extern "C" fn vramp_host_buffer_create(
     capacity: usize,
     prewarm: usize,
-    buffer: *mut *mut vramp_host_buffer_t,
+    host_buffer: *mut *mut vramp_host_buffer_t,
     base: *mut *mut c_void,
 ) -> vramp_error_t {
     guarded(|runtime| {
         // SAFETY: the pointers are valid or null.
-        let (buffer, base) = unsafe { (required(buffer, "buffer")?, required(base, "base")?) };
+        let (buffer, base) = unsafe { (required(host_buffer, "host_buffer")?, required(base, "base")?) };
         let (handle, address) = runtime.create_host_buffer(capacity, prewarm)?;
         buffer.write(to_handle(handle.0));
         base.write(std::ptr::with_exposed_provenance_mut(address));
@@ -35,30 +35,30 @@ pub unsafe extern "C" fn vramp_host_buffer_create(
 /// Growth keeps the bytes there. Shrinking gives memory back, after unlocking the parts that `vramp_host_buffer_lock`
 /// locked and that begin at or past `size`. Unlock any others first.
 #[unsafe(no_mangle)]
-pub extern "C" fn vramp_host_buffer_resize(buffer: *mut vramp_host_buffer_t, size: usize) -> vramp_error_t {
-    guarded(|runtime| runtime.resize_host_buffer(handle(buffer), size))
+pub extern "C" fn vramp_host_buffer_resize(host_buffer: *mut vramp_host_buffer_t, size: usize) -> vramp_error_t {
+    guarded(|runtime| runtime.resize_host_buffer(handle(host_buffer), size))
 }
 
 /// Page-locks a part for every device.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_host_buffer_lock(
-    buffer: *mut vramp_host_buffer_t,
+    host_buffer: *mut vramp_host_buffer_t,
     offset: usize,
     size: usize,
 ) -> vramp_error_t {
-    guarded(|runtime| runtime.lock_host_buffer(handle(buffer), offset, size))
+    guarded(|runtime| runtime.lock_host_buffer(handle(host_buffer), offset, size))
 }
 
 /// Unlocks the part that begins at `offset`, even if the program locked it itself. That waits for the whole device.
 #[unsafe(no_mangle)]
-pub extern "C" fn vramp_host_buffer_unlock(buffer: *mut vramp_host_buffer_t, offset: usize) -> vramp_error_t {
-    guarded(|runtime| runtime.unlock_host_buffer(handle(buffer), offset))
+pub extern "C" fn vramp_host_buffer_unlock(host_buffer: *mut vramp_host_buffer_t, offset: usize) -> vramp_error_t {
+    guarded(|runtime| runtime.unlock_host_buffer(handle(host_buffer), offset))
 }
 
 /// Sets `*locked` to whether the range lies within one locked part, whoever locked it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vramp_host_buffer_is_locked(
-    buffer: *mut vramp_host_buffer_t,
+    host_buffer: *mut vramp_host_buffer_t,
     offset: usize,
     size: usize,
     locked: *mut bool,
@@ -66,13 +66,13 @@ pub unsafe extern "C" fn vramp_host_buffer_is_locked(
     guarded(|runtime| {
         // SAFETY: the pointer is valid or null.
         let out = unsafe { required(locked, "locked") }?;
-        out.write(runtime.is_host_buffer_locked(handle(buffer), offset, size)?);
+        out.write(runtime.is_host_buffer_locked(handle(host_buffer), offset, size)?);
         Ok(())
     })
 }
 
 /// Like shrinking to nothing, and the addresses go too.
 #[unsafe(no_mangle)]
-pub extern "C" fn vramp_host_buffer_destroy(buffer: *mut vramp_host_buffer_t) -> vramp_error_t {
-    guarded(|runtime| runtime.destroy_host_buffer(handle(buffer)))
+pub extern "C" fn vramp_host_buffer_destroy(host_buffer: *mut vramp_host_buffer_t) -> vramp_error_t {
+    guarded(|runtime| runtime.destroy_host_buffer(handle(host_buffer)))
 }

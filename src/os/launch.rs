@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 const PRELOAD_VARIABLE: &str = "LD_PRELOAD";
+const IMPORT_VARIABLE: &str = "PYTHONPATH";
 const SEPARATORS: &[u8] = b" :";
 
 /// Becomes `command`, so that its status and signals need no passing on. It returns only on failure.
@@ -26,6 +27,16 @@ pub fn preload(command: &mut Command, libraries: &[PathBuf]) -> io::Result<()> {
     let others = inherited.as_bytes().split(|byte| SEPARATORS.contains(byte));
     let all: Vec<&[u8]> = ours.iter().copied().chain(others.filter(|o| !o.is_empty() && !ours.contains(o))).collect();
     command.env(PRELOAD_VARIABLE, OsString::from_vec(all.join(&b':')));
+    Ok(())
+}
+
+/// Puts an absolute folder first on the import path of `command` and its descendants, should they be Python.
+pub fn import_first(command: &mut Command, folder: &Path) -> io::Result<()> {
+    let mut path = if folder.as_os_str().as_bytes().contains(&b':') { loadable_path(folder)? } else { folder.into() };
+    if let Some(inherited) = std::env::var_os(IMPORT_VARIABLE).filter(|inherited| !inherited.is_empty()) {
+        path.as_mut_os_string().extend([":".as_ref(), inherited.as_os_str()]);
+    }
+    command.env(IMPORT_VARIABLE, path);
     Ok(())
 }
 
@@ -67,6 +78,6 @@ fn private_folder() -> io::Result<PathBuf> {
 }
 
 fn about(path: &Path, error: io::Error) -> io::Error {
-    let why = format!("{PRELOAD_VARIABLE} cannot hold its path, and no link can be made at {}", path.display());
+    let why = format!("a list of paths cannot hold this one, and no link can be made at {}", path.display());
     io::Error::new(error.kind(), format!("{why}: {error}"))
 }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::Runtime;
+use super::allocations::Source;
 use super::device::Locked;
 use crate::driver::Ordinal;
 use crate::error::{ErrorKind, Result};
@@ -33,6 +34,8 @@ pub struct DeviceStats {
     pub graph_bytes: usize,
     pub weight_bytes: usize,
     pub scratch_bytes: usize,
+    /// The part of `heap_bytes` that live allocations asked for.
+    pub heap_used_bytes: usize,
     /// Allocations that the driver served.
     pub driver_bytes: usize,
     /// Pages on their way back to the driver.
@@ -80,6 +83,10 @@ struct StatsFile {
 impl Locked<'_> {
     fn stats(&mut self) -> DeviceStats {
         let ledger = &self.arena.ledger;
+        let on_heap = self
+            .allocations
+            .iter()
+            .filter(|(_, found)| matches!(found.source, Source::Plain(..) | Source::Ordered(..)));
         DeviceStats {
             struct_size: size_of::<DeviceStats>(),
             device: self.device.index,
@@ -88,6 +95,7 @@ impl Locked<'_> {
             headroom_bytes: ledger.limits.headroom,
             held_bytes: ledger.held(),
             heap_bytes: self.plain.reserved() + self.ordered.reserved(),
+            heap_used_bytes: on_heap.map(|(_, allocation)| allocation.size).sum(),
             graph_bytes: self.graphs.physical_bytes(),
             weight_bytes: self
                 .regions

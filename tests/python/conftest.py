@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import support
 
-sys.path[:0] = support.IMPORT_PATH
+sys.path[:0] = [*support.IMPORT_PATH, str(support.COMPAT)]
 
 
 def pytest_sessionstart():
@@ -52,3 +52,14 @@ def stream(cuda):
     stream = cuda.cuStreamCreate(cuda_driver.NON_BLOCKING)
     yield stream
     cuda.cuStreamDestroy_v2(stream)
+
+
+@pytest.fixture
+def control(cuda):
+    """vramp's `comfy_aimdo.control`, started on both devices."""
+    from comfy_aimdo import _session, control
+
+    assert control.init() and control.init_devices([0, 1])
+    yield control
+    control.deinit()
+    _session.simple_headroom = None

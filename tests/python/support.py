@@ -15,6 +15,7 @@ BUILD = Path(os.environ.get("VRAMP_BUILD_DIR") or ROOT / "target" / "debug").res
 LIBRARY = BUILD / "libvramp.so"
 SIMULATOR = BUILD / "libvramp_sim.so"
 COMMAND = BUILD / "vramp"
+COMPAT = ROOT / "python" / "vramp" / "compat"
 HEADER = ROOT / "include" / "vramp.h"
 # The package under test, the driver binding of the conformance suite, and `simulated`.
 IMPORT_PATH = [str(ROOT / "python"), str(ROOT / "tests" / "conformance"), str(Path(__file__).parent)]

@@ -16,7 +16,7 @@ from vramp import _abi, _library, _stats
 SIZE = 8 * MIB
 HUGE = 2**64 - 1
 UNTOUCHED = 0x5A
-KINDS = ("region", "scratch", "graph", "model", "file")
+KINDS = ("region", "scratch", "graph", "model", "file", "host_buffer")
 HOST_BYTES = ctypes.create_string_buffer(MIB)
 
 
@@ -64,7 +64,7 @@ def from_the_future(struct):
     return sized(struct, sizeof(struct) + 8, tail=1)
 
 
-REGION, SCRATCH, GRAPH, MODEL, FILE = map(handle, KINDS)
+REGION, SCRATCH, GRAPH, MODEL, FILE, HOST_BUFFER = map(handle, KINDS)
 NO_SUCH_DEVICES = [-1, 2, 64, 2**31 - 1, -(2**31)]
 DEVICE = parameter(0, INVALID_ARGUMENT=NO_SUCH_DEVICES, NO_CONTEXT=[1])
 RESERVATION = parameter(SIZE, INVALID_ARGUMENT=[0], LIMIT_EXCEEDED=[2**63, HUGE])
@@ -76,7 +76,13 @@ LENGTH = parameter(MIB, INVALID_ARGUMENT=[0, SIZE + 1, HUGE])
 BAD_AMOUNTS = [b"", b"lots", b"-1G", b"101%", b"99999999999999999999G", b"\xff"]
 SOURCE = parameter(
     sized(_abi.Source, host=ctypes.addressof(HOST_BYTES)),
-    INVALID_ARGUMENT=[None, *wrong_sizes(_abi.Source), sized(_abi.Source), sized(_abi.Source, host=8, path=b"both")],
+    INVALID_ARGUMENT=[
+        None,
+        *wrong_sizes(_abi.Source),
+        sized(_abi.Source),
+        sized(_abi.Source, host=8, path=b"both"),
+        sized(_abi.Source, host=8, flags=2),
+    ],
     FILE=[sized(_abi.Source, path=b"/no/such/file")],
     UNSUPPORTED=[from_the_future(_abi.Source)],
 )
@@ -90,8 +96,66 @@ FIGURE = parameter(0.0, INVALID_ARGUMENT=[-1.0, float("nan"), float("inf")], OK=
 ON_DEVICE = parameter(attrgetter("base"), INVALID_ARGUMENT=[0, HUGE])
 ON_HOST = parameter(ctypes.addressof(HOST_BYTES), INVALID_ARGUMENT=[None, HUGE])
 COPY_SIZE = parameter(100, INVALID_ARGUMENT=[HUGE], OK=[0])
+DESCRIPTOR = parameter(attrgetter("descriptor"), FILE=[-1, 2**30, 2**40])
+IN_FILE = parameter(0, FILE=[2**63, HUGE])
+MODEL_OPTIONS = parameter(
+    sized(_abi.ModelOptions),
+    INVALID_ARGUMENT=wrong_sizes(_abi.ModelOptions),
+    UNSUPPORTED=[from_the_future(_abi.ModelOptions)],
+    OK=[None],
+)
 
 CASES = {
+    "vramp_compare": {
+        "address": ON_DEVICE,
+        "host": ON_HOST,
+        "size": COPY_SIZE,
+        "stream": STREAM,
+        "equal": required(ctypes.c_bool),
+    },
+    "vramp_descriptor_read": {"descriptor": DESCRIPTOR, "offset": IN_FILE, "size": COPY_SIZE, "to": ON_HOST},
+    "vramp_descriptor_upload": {
+        "descriptor": DESCRIPTOR,
+        "offset": IN_FILE,
+        "size": COPY_SIZE,
+        "to": ON_DEVICE,
+        "stream": STREAM,
+    },
+    "vramp_descriptor_download": {
+        "descriptor": DESCRIPTOR,
+        "offset": IN_FILE,
+        "size": COPY_SIZE,
+        "from": ON_DEVICE,
+        "stream": STREAM,
+    },
+    "vramp_release_staging": {},
+    "vramp_host_buffer_create": {
+        "capacity": RESERVATION,
+        "prewarm": ANY_AMOUNT,
+        "host_buffer": required(c_void_p),
+        "base": required(c_void_p),
+    },
+    "vramp_host_buffer_resize": {
+        "host_buffer": HOST_BUFFER,
+        "size": parameter(MIB, INVALID_ARGUMENT=[SIZE + 1, HUGE], OK=[0]),
+    },
+    "vramp_host_buffer_lock": {
+        "host_buffer": HOST_BUFFER,
+        "offset": parameter(MIB, INVALID_ARGUMENT=[SIZE, HUGE], DRIVER=[0]),
+        "size": LENGTH,
+    },
+    "vramp_host_buffer_unlock": {
+        "host_buffer": HOST_BUFFER,
+        "offset": parameter(0, INVALID_ARGUMENT=[SIZE, HUGE], DRIVER=[MIB]),
+    },
+    "vramp_host_buffer_is_locked": {
+        "host_buffer": HOST_BUFFER,
+        "offset": OFFSET,
+        "size": LENGTH,
+        "locked": required(ctypes.c_bool),
+    },
+    "vramp_host_buffer_destroy": {"host_buffer": HOST_BUFFER},
+    "vramp_model_create_in_region": {"region": REGION, "options": MODEL_OPTIONS, "model": required(c_void_p)},
     "vramp_upload": {"to": ON_DEVICE, "from": ON_HOST, "size": COPY_SIZE, "stream": STREAM},
     "vramp_download": {"to": ON_HOST, "from": ON_DEVICE, "size": COPY_SIZE, "stream": STREAM},
     "vramp_download_to_file": {
@@ -118,12 +182,7 @@ CASES = {
     "vramp_model_create": {
         "device": DEVICE,
         "capacity": RESERVATION,
-        "options": parameter(
-            sized(_abi.ModelOptions),
-            INVALID_ARGUMENT=wrong_sizes(_abi.ModelOptions),
-            UNSUPPORTED=[from_the_future(_abi.ModelOptions)],
-            OK=[None],
-        ),
+        "options": MODEL_OPTIONS,
         "model": required(c_void_p),
     },
     "vramp_model_destroy": {"model": MODEL},
@@ -253,6 +312,7 @@ def create(library, kind, stream):
     made = c_void_p()
     arguments = {"region": (0, SIZE, None, made), "scratch": (0, SIZE, made, c_uint64()), "graph": (stream, 0, made)}
     arguments["model"] = arguments["region"]
+    arguments["host_buffer"] = (SIZE, 0, made, c_void_p())
     arguments["file"] = (bytes(LIBRARY), made, None)
     assert getattr(library, maker(kind))(*arguments[kind]) == 0
     return made.value
@@ -271,6 +331,11 @@ def make_objects(library, stream, function):
         setattr(objects, kind, create(library, kind, stream))
     assert library.vramp_region_fault(objects.region, 0, MIB, c_uint64()) == 0
     objects.base = _stats.read(vramp.RegionStats, library.vramp_region_stats, objects.region).base
+    if function == "vramp_model_create_in_region":
+        assert library.vramp_region_unpin(objects.region, 0, MIB, None, 0) == 0
+    if function.startswith("vramp_host_buffer"):
+        assert library.vramp_host_buffer_resize(objects.host_buffer, SIZE) == 0
+        assert library.vramp_host_buffer_lock(objects.host_buffer, 0, MIB) == 0
     for _ in range(2):
         assert library.vramp_model_declare(objects.model, MIB, SOURCE.good(objects), _abi.ANY_OFFSET, None, None) == 0
     assert library.vramp_model_acquire(objects.model, WEIGHTS.good, 1, stream) == 0
@@ -300,22 +365,29 @@ def check(library, function, arguments, expected, what):
         assert (vramp.stats(), contents(arguments)) == before, what
 
 
+@pytest.fixture
+def open_file(tmp_path):
+    (tmp_path / "open").write_bytes(bytes(4096))
+    with open(tmp_path / "open", "r+b") as file:
+        yield file
+
+
 @pytest.mark.parametrize("function", [name for name in FUNCTIONS if parameters_in_header(name)])
-def test_a_bad_argument_is_named_and_changes_nothing(function, stream, tmp_path):
+def test_a_bad_argument_is_named_and_changes_nothing(function, stream, tmp_path, open_file):
     library, cases = _library.library(), CASES[function]
     # The first trial has only good arguments, so each of the others fails for its own reason.
     trials = [(None, "OK", None), *((name, *other) for name, case in cases.items() for other in case.others)]
     for odd_one, expected, odd_value in trials:
         objects = make_objects(library, stream, function)
-        objects.output = bytes(tmp_path / "output")
+        objects.output, objects.descriptor = bytes(tmp_path / "output"), open_file.fileno()
         values = [odd_value if name == odd_one else case.good for name, case in cases.items()]
         arguments = [value(objects) if callable(value) else value for value in values]
         try:
             check(library, function, arguments, expected, f"{odd_one} in {arguments}")
         finally:
-            for kind in KINDS:
+            for kind in reversed(KINDS):
                 destroy(library, kind, getattr(objects, kind))
-                if function == maker(kind) and (made := arguments[list(cases).index(kind)]):
+                if function.startswith(maker(kind)) and (made := arguments[list(cases).index(kind)]):
                     destroy(library, kind, made[0])
 
 

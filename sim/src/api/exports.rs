@@ -57,6 +57,7 @@ exports! {
     2000 cuDeviceGet(out: Ptr<i32>, device: i32) => device::get;
     2000 cuDeviceGetCount(out: Ptr<i32>) => device::count;
     2000 cuDeviceGetName(out: Ptr<u8>, capacity: i32, device: i32) => device::name;
+    11040 cuDeviceGetUuid_v2(out: Ptr<[u8; 16]>, device: i32) => device::uuid;
     2000 cuDeviceGetAttribute(out: Ptr<i32>, attribute: u32, device: i32) => device::attribute;
     3020 cuDeviceTotalMem_v2(out: Ptr<usize>, device: i32) => device::total_memory;
     4000 cuDeviceCanAccessPeer(out: Ptr<i32>, device: i32, peer: i32) => device::can_access_peer;
@@ -114,6 +115,7 @@ exports! {
     11020 cuMemFreeAsync | cuMemFreeAsync_ptsz(address: usize, stream: Id) => linear::free_in_stream;
 
     2020 cuMemHostAlloc(out: Ptr<usize>, size: usize, flags: u32) => host::allocate;
+    3020 cuMemAllocHost_v2(out: Ptr<usize>, size: usize) => host::alloc_plain;
     2000 cuMemFreeHost(address: usize) => host::free;
     6050 cuMemHostRegister_v2(address: usize, size: usize, flags: u32) => host::register;
     4000 cuMemHostUnregister(address: usize) => host::unregister;

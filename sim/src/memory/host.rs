@@ -23,6 +23,10 @@ pub fn allocate(sim: &mut Sim, out: Ptr<usize>, size: usize, flags: u32) -> Resu
     if size == 0 { out.write(0) } else { sim.allocate_in_context(out, size, Origin::HostAllocated) }
 }
 
+pub fn alloc_plain(sim: &mut Sim, out: Ptr<usize>, size: usize) -> Result {
+    allocate(sim, out, size, 0)
+}
+
 pub fn free(call: &mut Call, address: usize) -> Result {
     match call.linear.allocations.get(&address) {
         Some(Allocation { origin: Origin::HostAllocated, .. }) => call.free_when_idle(address),

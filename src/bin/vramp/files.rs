@@ -17,6 +17,9 @@ pub enum File {
     Library,
     Header,
     Simulator,
+    /// The folder of the Python package.
+    #[value(skip)]
+    Package,
 }
 
 impl File {
@@ -25,6 +28,7 @@ impl File {
             Self::Library => VRAMP_LIBRARY,
             Self::Header => "vramp.h",
             Self::Simulator => SIMULATOR_LIBRARY,
+            Self::Package => "compat/comfy_aimdo",
         }
     }
 
@@ -50,11 +54,20 @@ impl File {
     }
 
     fn find_with_libraries_in(self, folder: &Path) -> Option<PathBuf> {
-        // From cargo's `target/[TRIPLE/]PROFILE`, or an editable `python/vramp`, the header is up in the source tree.
-        let in_source_tree = folder.join("deps").is_dir() || folder.ends_with("python/vramp");
+        // From cargo's `target/[TRIPLE/]PROFILE`, `prebuilt` or an editable `python/vramp`, the source tree is above.
+        let in_source_tree =
+            folder.join("deps").is_dir() || folder.ends_with("python/vramp") || folder.ends_with("prebuilt");
         let climb = folder.ancestors().take(if in_source_tree { 4 } else { 1 });
-        let includes = climb.map(|ancestor| ancestor.join("include")).filter(|_| self == Self::Header);
-        [folder.into()].into_iter().chain(includes).map(|place| place.join(self.name())).find(|path| path.is_file())
+        let in_sources = match self {
+            Self::Header => Some("include"),
+            Self::Package => Some("python/vramp"),
+            Self::Library | Self::Simulator => None,
+        };
+        let mut places = [folder.into()].into_iter().chain(climb.filter_map(|above| Some(above.join(in_sources?))));
+        match self {
+            Self::Package => places.find(|place: &PathBuf| place.join(self.name()).is_dir()),
+            _ => places.map(|place| place.join(self.name())).find(|path| path.is_file()),
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! The `vramp` command.
 #![forbid(unsafe_code)]
 
+mod comfyui;
 mod demo;
 mod failure;
 mod files;
@@ -16,6 +17,8 @@ use clap::Parser;
 enum Subcommand {
     /// Run a program with its GPU memory managed by vramp
     Run(run::Options),
+    /// Switch the ComfyUI of a Python environment to vramp, or back
+    Comfyui(comfyui::Options),
     /// Page a model that is larger than the cap, and verify its bytes
     Demo(demo::Options),
     /// Print where the library, the header and the simulator are
@@ -28,6 +31,7 @@ enum Subcommand {
 fn main() -> ExitCode {
     let outcome = match Subcommand::parse() {
         Subcommand::Run(options) => run::run(options),
+        Subcommand::Comfyui(options) => comfyui::run(options),
         Subcommand::Demo(options) => demo::run(options),
         Subcommand::Paths { file } => files::print_paths(file),
     };

@@ -13,6 +13,7 @@ use vramp::size::{DeviceSizes, Size};
 use crate::failure::{Outcome, Status};
 use crate::files::File;
 
+const COMFYUI_VARIABLE: &str = "VRAMP_COMFYUI";
 const SIMULATE_VARIABLE: &str = "VRAMP_SIMULATE";
 const SIMULATED_DEVICES_VARIABLE: &str = "VRAMP_SIM_DEVICES";
 
@@ -29,6 +30,9 @@ pub struct Options {
     /// arena serves allocations, count leaves them to the driver but caps them, off does nothing [default: arena]
     #[arg(long, value_name = "arena|count|off")]
     mode: Option<OsString>,
+    /// Put vramp's comfy_aimdo first on Python's import path, so that ComfyUI runs on vramp
+    #[arg(long)]
+    comfyui: bool,
     /// Replace the driver with a simulated device of this size, or several, as in 8G,4G
     #[arg(long, value_name = "SIZE")]
     simulate: Option<OsString>,
@@ -66,6 +70,13 @@ pub fn run(options: Options) -> Outcome {
     launch::preload(&mut command, &libraries)
         .map_err(|error| Status::CannotPreload.because(format!("cannot preload the library: {error}")))?;
 
+    if setting("--comfyui", COMFYUI_VARIABLE, options.comfyui.then(|| "1".into()), switch)?.is_some_and(|on| on == "1")
+    {
+        let package = File::Package.find().map_err(|failure| Status::CannotPreload.because(failure.message))?;
+        launch::import_first(&mut command, &package.join("compat"))
+            .map_err(|error| Status::CannotPreload.because(format!("cannot set Python's import path: {error}")))?;
+    }
+
     let error = launch::replace_process(&mut command);
     Err(match error.kind() {
         ErrorKind::NotFound => Status::CommandNotFound.because(format!("{}: command not found", program.display())),
@@ -86,6 +97,10 @@ fn setting(option: &str, variable: &str, given: Option<OsString>, check: Check) 
 fn readable_as<T: FromStr<Err: ToString>>(value: OsString) -> Result<OsString, String> {
     value.to_string_lossy().parse::<T>().map_err(|error| error.to_string())?;
     Ok(value)
+}
+
+fn switch(value: OsString) -> Result<OsString, String> {
+    if value == "0" || value == "1" { Ok(value) } else { Err(format!("{value:?} is neither 0 nor 1")) }
 }
 
 /// The simulator takes plain byte counts.

@@ -1,0 +1,97 @@
+"""The process's state. It is kept here so that reloading a public module loses none of it."""
+
+from __future__ import annotations
+
+import logging
+import weakref
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, TypeVar
+
+import vramp
+from vramp._process import configure
+
+from . import _pytorch
+
+if TYPE_CHECKING:
+    from .model_vbar import ModelVBAR
+
+DEFAULT_HEADROOM = 256 << 20
+MOST_HEADROOM = 1 << 60
+Made = TypeVar("Made")
+
+# Not named after this package, whose loggers a client may have silenced.
+log = logging.getLogger("vramp.comfyui")
+lib: SimpleNamespace | None = None
+# The extra headroom of each device that has been initialised.
+devices: dict[int, int] = {}
+# `None` leaves vramp's own setting in force.
+simple_headroom: int | None = None
+vbars: weakref.WeakValueDictionary[int, ModelVBAR] = weakref.WeakValueDictionary()
+
+
+def require_init() -> None:
+    if lib is None:
+        raise RuntimeError("comfy_aimdo.control.init() has not been called")
+
+
+def devctx(device: int) -> int:
+    if device not in devices:
+        raise RuntimeError(f"device {device} has not been initialised; call comfy_aimdo.control.init_devices()")
+    return device + 1
+
+
+def device_of(devctx: int) -> int:
+    return int(getattr(devctx, "value", devctx)) - 1
+
+
+def lib_attribute(name: str) -> SimpleNamespace | None:
+    """A module's `__getattr__`. Clients test `lib` to see whether the package is ready."""
+    if name != "lib":
+        raise AttributeError(name)
+    return lib
+
+
+def checked_headroom(size: int) -> int:
+    if not 0 <= int(size) <= MOST_HEADROOM:
+        raise ValueError(f"a headroom must be from 0 to 2**60 bytes, not {size}")
+    return int(size)
+
+
+def set_simple_headroom(size: int) -> None:
+    global simple_headroom
+    simple_headroom = checked_headroom(size)
+    apply_headroom()
+
+
+def apply_headroom() -> None:
+    if devices and (simple_headroom is not None or any(devices.values())):
+        simple = DEFAULT_HEADROOM if simple_headroom is None else simple_headroom
+        sizes = (f"{device}={min(simple + extra, MOST_HEADROOM)}b" for device, extra in devices.items())
+        configure(headroom=",".join(sizes))
+
+
+def on_device(device: int, make: Callable[[], Made]) -> Made:
+    """vramp starts no context, and ComfyUI initialises devices that PyTorch has not used yet."""
+    devctx(device)
+    try:
+        return make()
+    except vramp.Error as error:
+        if error.code != vramp.ErrorCode.NO_CONTEXT or not _pytorch.start_context(device):
+            raise
+    return make()
+
+
+def usage(device: int) -> int:
+    stats = vramp.stats(device)
+    return stats.weight_bytes + stats.scratch_bytes + stats.graph_bytes + stats.heap_used_bytes + stats.driver_bytes
+
+
+def reset_limits(device: int | None = None) -> None:
+    for vbar in live_vbars(device):
+        vbar.set_watermark_limit(0)
+
+
+def live_vbars(device: int | None = None) -> list[ModelVBAR]:
+    alive = (reference() for reference in vbars.valuerefs())
+    return [vbar for vbar in alive if vbar is not None and device in (None, vbar.device)]

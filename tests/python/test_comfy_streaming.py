@@ -1,0 +1,196 @@
+"""A ComfyUI model that does not fit: vramp streams it where that is safe, and pages it otherwise."""
+
+import gc
+import random
+import sys
+
+import pytest
+from comfy_aimdo import model_vbar
+from comfy_client import Network, torch_stand_in
+from support import MIB
+
+import vramp
+
+CAP = 160 * MIB
+# The ends share pages with their neighbours.
+SIZES = [9 * MIB + 4096, 4 * MIB, 64 << 10, 7 * MIB - 8192] * 12
+
+
+@pytest.fixture
+def network(control, cuda, stream, monkeypatch):
+    made = []
+
+    def make(sizes=SIZES, **options):
+        made.append(Network(cuda, stream, sizes, **options))
+        return made[-1]
+
+    monkeypatch.setitem(sys.modules, "torch", torch_stand_in(cuda, stream))
+    vramp.init(max_vram=CAP)
+    yield make
+    for each in made:
+        each.close()
+    sys.modules.pop("comfy_aimdo.torch", None)
+    gc.collect()
+
+
+def streamed(make):
+    model = make()
+    assert model.passes(1)[1] > 0 and model.passes(2) == (0, 0)
+    return model
+
+
+def test_it_needs_no_fill_from_the_third_pass_and_no_second_host_copy(network, cuda):
+    model = network()
+    model.passes(1)
+    locked = cuda.simulator["registered_bytes"]
+    fills, misses = model.passes(1)
+    assert 0 < fills < len(SIZES) and misses == 0
+    assert model.passes(6) == (0, 0) and cuda.simulator["registered_bytes"] == locked
+    assert CAP // 2 < model.vbar.loaded_size() == model_vbar.vbars_analyze(0) <= vramp.stats().held_bytes <= CAP
+
+
+def test_a_model_that_fits_is_only_paged(network):
+    model = network(SIZES[:16])
+    assert model.passes(4) == (0, 0) and model.vbar.get_residency()[:4] == [1, 1, 1, 0]
+
+
+def test_the_variable_turns_it_off(network, monkeypatch):
+    monkeypatch.setenv("VRAMP_COMFYUI_STREAMING", "0")
+    assert network().passes(4)[1] > 0
+
+
+def test_a_writable_model_and_one_with_a_limit_are_only_paged(network):
+    assert network(pageout_callback=lambda offset, size: None).passes(4)[1] > 0
+    limited = network()
+    limited.vbar.set_watermark_limit(32 * MIB)
+    assert limited.passes(4)[1] > 0
+
+
+@pytest.mark.parametrize("patched", [0, -1], ids=["resident", "missed"])
+def test_a_weight_that_is_patched_on_the_device_is_never_streamed(network, patched):
+    model = network()
+    model.weights[patched].patch = 100
+    assert model.passes(4)[1] > 0
+
+
+@pytest.mark.parametrize("patched", range(0, len(SIZES), 13))
+def test_a_patch_added_later_takes_effect_and_removing_it_brings_streaming_back(network, patched):
+    model = streamed(network)
+    for patch in (100, 0):
+        model.vbar.prioritize()
+        model.weights[patched].patch, model.weights[patched].signature = patch, None
+        assert (model.passes(3 if patch else 8)[1] > 0) == bool(patch)
+
+
+def test_a_host_copy_may_be_truncated_or_given_to_another_weight_while_weights_are_pinned(network):
+    model = streamed(network)
+    first, thief, victim = model.weights[0], model.weights[-5], model.weights[-1]
+    taken = model.take(first)
+    model.host.truncate(victim.in_host)
+    victim.in_host = None
+    model.use(first, *taken)
+    assert model.passes(4) == (0, 0)
+    model.host.read_file_slice(model.file, thief.in_file, thief.size, victim.in_host)
+    thief.in_host, victim.in_host = victim.in_host, None
+    model.passes(4)
+
+
+def test_a_host_copy_that_the_client_unlocks_stays_unlocked(network, cuda):
+    model = streamed(network)
+    for weight in model.weights:
+        cuda.cuMemHostUnregister(model.host.get_raw_address() + weight.in_host)
+    assert model.passes(2) == (0, 0) and cuda.simulator["registered_bytes"] == 0
+    model.vbar.prioritize()
+    assert model.passes(1)[0] == len(SIZES)
+
+
+def test_a_block_range_misses_and_ends_it(network):
+    model = streamed(network)
+    taken = model.take(model.weights[0])
+    block = (model.vbar, model.vbar.base_addr, 20 * MIB)
+    assert model_vbar.vbar_fault(block) is None and model_vbar.vbar_fault(model.weights[1].triple) is None
+    model.use(model.weights[0], *taken)
+    assert model_vbar.vbar_fault(block) is not None
+    model_vbar.vbar_unpin(block)
+    assert model.passes(12)[1] > 0
+
+
+def test_a_fault_during_a_capture_gives_a_lasting_page(network, cuda, stream):
+    model = streamed(network)
+    weight = model.weights[0]
+    cuda.cuStreamBeginCapture_v2(stream, 0)
+    signature = model_vbar.vbar_fault(weight.triple)
+    cuda.cuGraphDestroy(cuda.cuStreamEndCapture(stream))
+    assert not model_vbar.vbar_signature_compare(signature, weight.signature)
+    assert signature is None or model.vbar.get_residency()[0] & 2
+    model_vbar.vbar_unpin(weight.triple)
+    model.passes(2)
+
+
+def test_memory_is_given_up_on_request_and_to_allocations(network, cuda):
+    model = streamed(network)
+    before = model.vbar.loaded_size()
+    assert model.vbar.free_memory(40 * MIB) >= 40 * MIB and model.passes(2) == (0, 0)
+    assert model.vbar.loaded_size() <= before - 40 * MIB
+    model.vbar.prioritize()
+    block = cuda.cuMemAlloc_v2(80 * MIB)
+    assert model.passes(2) == (0, 0)
+    cuda.cuMemFree_v2(block)
+    held = model.vbar.loaded_size()
+    assert model.vbar.free_memory(1e32) == held and model.vbar.loaded_size() == 0
+    assert model.passes(3)[1] == len(SIZES)
+
+
+def test_models_take_turns_and_the_one_in_turn_gets_the_memory(network):
+    models = [streamed(network), network(SIZES[:16]), network()]
+    for model in models * 2:
+        model.vbar.prioritize()
+        assert model.passes(4) == (0, 0) and model.vbar.loaded_size() >= CAP // 2
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_bytes_stay_right_whatever_the_client_does(network, cuda, seed):
+    choose, models = random.Random(seed), [network(), network(SIZES[:20])]
+
+    def hold_a_block(model):
+        start = choose.randrange(len(model.weights) - 4)
+        pinned = []
+        for weight in model.weights[start : start + 4]:
+            address, is_pinned = model.take(weight)
+            pinned.append((weight, address)) if is_pinned else model.use(weight, address, False)
+        choose.choice([patch, drop_a_copy, free, allocate, lambda model: None])(model)
+        for weight, address in pinned:
+            # A patch reaches a weight at its next fill.
+            if weight.signature is None:
+                model_vbar.vbar_unpin(weight.triple)
+            else:
+                model.use(weight, address, True)
+
+    def patch(model):
+        chosen = choose.choice([None, None, *choose.sample(model.weights, 1)])
+        for weight in model.weights:
+            if weight.patch or weight is chosen:
+                weight.patch, weight.signature = 100 * (weight is chosen), None
+
+    def drop_a_copy(model):
+        weight = max(model.weights, key=lambda weight: weight.in_host or 0)
+        model.host.truncate(weight.in_host)
+        weight.in_host = None
+
+    def free(model):
+        model.vbar.free_memory(choose.randrange(CAP))
+
+    def allocate(model):
+        cuda.cuMemFree_v2(cuda.cuMemAlloc_v2(choose.randrange(1, 16 * MIB)))
+
+    def shuffle(model):
+        model.run(choose.choices(model.weights, k=20))
+
+    actions = [hold_a_block, patch, drop_a_copy, free, allocate, shuffle, lambda model: model.vbar.prioritize()]
+    for _ in range(14):
+        model = choose.choice([*models, models[0]])
+        model.vbar.prioritize()
+        for action in choose.choices(actions, k=3):
+            model.passes(1)
+            action(model)
+        model.verify()
