@@ -4,11 +4,12 @@ use std::ffi::c_void;
 
 use super::guarded;
 use crate::driver::table::invoke;
-use crate::driver::{Code, PointerAttribute as Attribute};
+use crate::driver::{Code, Driver, PointerAttribute as Attribute};
 use crate::runtime::{Pointer, PointerFacts, PointerKind};
 
 /// Asked about in place of a dead pointer, so that the driver gives its own answer for an unknown one.
 const NOWHERE: usize = 4096;
+const READ_WRITE: u32 = 3;
 
 enum Value {
     Wide(usize),
@@ -35,7 +36,7 @@ impl Pointer {
     }
 
     /// The answers that differ from the driver's.
-    fn correction(&self, attribute: Attribute, address: usize) -> Option<Value> {
+    fn correction(&self, driver: &Driver, attribute: Attribute, address: usize) -> Option<Value> {
         use PointerKind::{Fixed, Plain, Pooled};
         let Self::Live(PointerFacts { range, kind, sync_memops }) = self else { return None };
         Some(match (attribute, *kind) {
@@ -47,6 +48,10 @@ impl Pointer {
             (Attribute::CONTEXT, Plain { context, .. }) => Value::Wide(context.0),
             (Attribute::IS_IPC_CAPABLE, Plain { exportable, .. }) => Value::Narrow(exportable.into()),
             (Attribute::POOL, Pooled { pool, .. }) => Value::Wide(pool.0),
+            // Mapped memory is open to a device, and with no context there is none.
+            (Attribute::ACCESS_FLAGS, Plain { .. } | Pooled { .. }) if driver.current_context().is_none() => {
+                Value::Narrow(READ_WRITE)
+            }
             (Attribute::MEMORY_TYPE, Fixed { .. }) => Value::Narrow(Attribute::DEVICE_MEMORY),
             (Attribute::DEVICE_ORDINAL, Fixed { device }) => Value::Narrow(device.0.cast_unsigned()),
             (Attribute::DEVICE_POINTER, Fixed { .. }) => Value::Wide(address),
@@ -61,7 +66,7 @@ pub unsafe extern "C" fn get(out: *mut c_void, attribute: u32, address: usize) -
         let pointer = runtime.describe(address);
         // SAFETY: the caller gives an output for this attribute, and a null one is forwarded.
         unsafe {
-            match pointer.correction(Attribute(attribute), address).filter(|_| !out.is_null()) {
+            match pointer.correction(runtime.driver(), Attribute(attribute), address).filter(|_| !out.is_null()) {
                 Some(value) => value.write(out),
                 None => {
                     return invoke!(runtime.driver().table.pointer_get, out, attribute, pointer.for_driver(address));
@@ -96,7 +101,7 @@ pub unsafe extern "C" fn get_several(
                     (Attribute::HOST_POINTER, _) if out.cast::<usize>().read_unaligned() == NOWHERE => {
                         Some(Value::Wide(address))
                     }
-                    _ => pointer.correction(attribute, address),
+                    _ => pointer.correction(runtime.driver(), attribute, address),
                 };
                 value.into_iter().for_each(|value| value.write(out));
             }

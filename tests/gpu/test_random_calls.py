@@ -10,8 +10,17 @@ pytestmark = needs_cuda_bindings
 SEEDS = int(os.environ.get("VRAMP_TEST_SEEDS", 10))
 # Making a context takes up to a second.
 SEEDS_FOR_EACH_RENEWAL = 5
-# After `cuMemFree` of pool memory, driver 580 counts the block as still in use, and can later hang or crash.
-SPARING_THE_DRIVER = ["--matching-frees"]
+# With these in a sequence, driver 580 itself hangs, crashes or miscounts. The simulator's test has them all.
+UNSOUND = [
+    "free_pooled_at_once",
+    "free_plain_in_order",
+    "outlive_a_graph",
+    "destroy_pool",
+    "exceed_the_limit_of_a_pool",
+    "use_a_short_lived_thread",
+    "ask_for_an_odd_size",
+]
+SPARING_THE_DRIVER = [f"--without={name}" for name in UNSOUND]
 
 
 @pytest.mark.parametrize("per_thread", [0, 1], ids=["legacy", "per-thread"])

@@ -1,7 +1,7 @@
 //! Questions about a pointer.
 
 use super::linear::Origin;
-use crate::api::types::{ACCESS_NONE, Ptr, Untyped};
+use crate::api::types::{ACCESS_NONE, ACCESS_READ_WRITE, Ptr, Untyped};
 use crate::error::{INVALID_VALUE, NOT_FOUND, NOT_SUPPORTED, Result, ensure};
 use crate::state::{Id, Sim};
 
@@ -102,7 +102,7 @@ impl Sim {
             is_legacy_ipc_capable: matches!(allocation.origin, Origin::Plain),
             range: (base, allocation.size),
             mapping: (base, allocation.size),
-            access: context.map_or(ACCESS_NONE, |context| self.access_to(allocation, context)),
+            access: context.map_or(ACCESS_READ_WRITE, |context| self.access_to(allocation, context)),
             pool: if let Origin::Pool(pool) = allocation.origin { pool } else { 0 },
             ..Facts::default()
         })

@@ -10,10 +10,12 @@ from .world import Kind, World
 TOPICS = (allocation, capture, contexts, mapping, pointers, pools, work)
 WEIGHTS = {action: weight for topic in TOPICS for action, weight in topic.ACTIONS.items()}
 MOST_DEVICES = 2
+OPTIONAL = ["free_pooled_at_once", "free_plain_in_order", "outlive_a_graph", *(action.__name__ for action in WEIGHTS)]
 
 
 def plan(world, steps, renew_contexts):
-    actions = world.random.choices(list(WEIGHTS), list(WEIGHTS.values()), k=steps)
+    weights = {action: weight for action, weight in WEIGHTS.items() if action.__name__ not in world.left_out}
+    actions = world.random.choices(list(weights), list(weights.values()), k=steps)
     if renew_contexts:
         created, destroyed = sorted(world.random.sample(range(steps), 2))
         actions[created], actions[destroyed] = contexts.create_context, contexts.destroy_context
@@ -49,7 +51,7 @@ def check_and_free_everything(world):
 def play(seed, primaries, options):
     """Returns the handles of the primary contexts, for the next sequence."""
     print(f"seed {seed}")
-    world = World(seed, len(primaries), not options.matching_frees)
+    world = World(seed, len(primaries), set(options.without))
     for device, handle in enumerate(primaries):
         world.add_context(handle, device, primary=True)
     world.make_current(world.contexts[0])
@@ -68,7 +70,7 @@ def main():
     parser.add_argument("seeds", type=int, nargs="+")
     parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--renew-contexts", action="store_true", help="make, destroy and reset one in each sequence")
-    parser.add_argument("--matching-frees", action="store_true", help="never give pool memory to cuMemFree")
+    parser.add_argument("--without", action="append", default=[], choices=OPTIONAL, help="leave these calls out")
     options = parser.parse_args()
 
     require("cuInit", 0)

@@ -46,7 +46,7 @@ def allocate_from_pool(world):
 
 
 def can_free_at_once(world, block):
-    return world.mixes_frees or block.kind not in (Kind.POOLED, Kind.FROM_GRAPH)
+    return "free_pooled_at_once" not in world.left_out or block.kind not in (Kind.POOLED, Kind.FROM_GRAPH)
 
 
 def free(world):
@@ -68,7 +68,8 @@ def free(world):
 
 
 def free_ordered(world):
-    if not (block := world.pick(block for block in world.blocks if block.kind is not Kind.MAPPED)):
+    kinds = {Kind.POOLED, Kind.FROM_GRAPH} if "free_plain_in_order" in world.left_out else set(Kind) - {Kind.MAPPED}
+    if not (block := world.pick(block for block in world.blocks if block.kind in kinds)):
         return
     world.sample(block, world.pick(world.streams(block)))
     streams = world.streams() if block.kind is Kind.POOLED else block.context.streams

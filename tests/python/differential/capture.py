@@ -67,7 +67,8 @@ def capture(world):
         # The other modes refuse this call.
         size = world.size() if mode == cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED else 0
         address = size and int(require("cuMemAlloc", size))
-        left_behind = allocate_in_capture(world, stream) if world.chance(0.25) else None
+        leaves_a_block = world.chance(0.25) and "outlive_a_graph" not in world.left_out
+        left_behind = allocate_in_capture(world, stream) if leaves_a_block else None
         require("cuStreamIsCapturing", stream, describe=lambda status: status.name)
         captured = Named("captured", require("cuStreamEndCapture", stream))
         graph = Graph(world.name("graph"), require("cuGraphInstantiate", captured, 0), stream.context, blocks)

@@ -29,7 +29,8 @@ def create_pool(world):
 
 def destroy(world, pool):
     """Its blocks live on. A default pool refuses."""
-    if succeeds("cuMemPoolDestroy", pool):
+    is_abandoned = "destroy_pool" in world.left_out and pool in world.created_pools
+    if is_abandoned or succeeds("cuMemPoolDestroy", pool):
         world.created_pools.remove(pool)
         if world.current_pools[pool.device] is pool:
             world.current_pools[pool.device] = world.default_pools[pool.device]
@@ -88,6 +89,7 @@ def restore_pools(world):
     for pool in list(world.created_pools):
         destroy(world, pool)
     for pool in world.default_pools:
+        require("cuDeviceSetMemPool", pool.device, pool)
         for device in sorted(pool.open_to - {pool.device}):
             set_access(world, pool, device, False)
 

@@ -97,8 +97,8 @@ def grant(device, allowed=True):
 class World:
     """No choice may depend on an address or on timing, or two runs would make different calls."""
 
-    def __init__(self, seed, devices, mixes_frees):
-        self.mixes_frees = mixes_frees
+    def __init__(self, seed, devices, left_out):
+        self.left_out = left_out
         self.random = random.Random(seed)
         self.devices = range(devices)
         self.numbers = itertools.count()
