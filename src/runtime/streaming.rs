@@ -9,7 +9,7 @@ use crate::arena::Marks;
 use crate::driver::{CaptureStatus, Context, Stream};
 use crate::error::{ErrorKind, Result};
 use crate::size::MIB;
-use crate::weights::{Callbacks, Model, Piece, Reach, Supply, Urgency, Victims};
+use crate::weights::{Callbacks, HeapUse, Model, Piece, Reach, Supply, Urgency, Victims};
 
 /// One call prefetches no more, so that the first kernels are not kept waiting for the whole resident set.
 const MOST_PREFETCH_PER_CALL: usize = 256 * MIB;
@@ -225,14 +225,17 @@ impl Locked<'_> {
     pub fn supply(&mut self, handle: ModelHandle) -> Result<Supply> {
         let State { arena, models, regions, plain, ordered, pool, .. } = &mut **self;
         let model = models.get(handle.0).ok_or_else(not_a_model)?;
-        let heap_need = model.heap_need(std::mem::replace(&mut pool.recent_peak, pool.used));
+        let (used, reserved) = (std::mem::replace(&mut pool.recent_peak, pool.used), ordered.reserved());
+        let heap_need = model.heap_need(HeapUse { used, reserved });
         // The need allows for the gaps between live blocks, so those that are there now count towards it.
-        let for_activations = heap_need.saturating_sub(pool.used.max(ordered.reserved() - ordered.idle()));
+        let for_activations = heap_need.max(model.activation_bytes()).saturating_sub(reserved - ordered.idle());
+        let regrowth = heap_need.saturating_sub(reserved.max(model.activation_bytes()));
         // The plan sets this aside itself.
         let activations = model.activation_bytes().min(plain.reserved() + ordered.reserved());
         let in_regions = lower_regions(model).map_or(0, |victims| regions.evictable(victims, usize::MAX));
         Ok(Supply {
-            plain: (model.held_bytes() + arena.pooled_bytes() + activations).saturating_add_signed(arena.room().soft),
+            plain: (model.held_bytes() + arena.pooled_bytes() + activations)
+                .saturating_add_signed(arena.room().soft - regrowth.cast_signed()),
             idle: (plain.idle() + ordered.idle()).saturating_sub(for_activations),
             rivals: in_regions + models.evictable(usize::MAX, Some(handle.0)),
         })

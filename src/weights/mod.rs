@@ -7,7 +7,7 @@ mod priorities;
 mod region;
 mod scratch;
 
-pub use model::{MOST_WEIGHTS, Model, ModelOptions, ModelStats, Piece, Supply, Urgency};
+pub use model::{HeapUse, MOST_WEIGHTS, Model, ModelOptions, ModelStats, Piece, Supply, Urgency};
 pub use models::Models;
 pub use priorities::{Callbacks, Eviction, PageOut, Reach, Regions, Victims};
 pub use region::{PageOutCallback, PageState, Region, RegionOptions, RegionStats, Signature};

@@ -133,7 +133,11 @@ fn activations_cost_the_model_little_more_than_their_peak() {
             next
         };
         settled(gpu, &network, || free((0..40).step_by(4).fold(alloc(27), block)));
-        assert!(network.stats().budget >= CAP - 405 * MIB * 11 / 8, "{:?}", network.stats());
+        let settled = network.stats();
+        assert!(settled.budget >= CAP - 405 * MIB * 11 / 8, "{settled:?}");
+        gpu.trim();
+        gpu.load_model(network.model, 0).unwrap();
+        assert!(network.stats().budget < settled.budget + 64 * MIB, "it planned for the activations' memory");
     });
 }
 

@@ -13,7 +13,7 @@ needs_comfyui = pytest.mark.skipif(not os.environ.get("COMFYUI_CHECKOUT"), reaso
 ORDINARY = ["plain", "forced_eviction", "with_a_lora", "two_models", "after_an_interrupt"]
 IN_GRAPHS = ["in_a_malloc_graph", "with_captured_blocks"]
 # A model has 0.85 GiB. Paging needs nearly that much to keep a whole block resident for its capture.
-TIGHT, NEARLY_ENOUGH = 640 * MIB, 1024 * MIB
+TIGHT, NEARLY_ENOUGH = 640 * MIB, 1216 * MIB
 PATH = os.pathsep.join([str(ROOT / "benches"), os.environ.get("PYTHONPATH", "")])
 PRELOADED = [COMMAND, "run", "--comfyui", "--"]
 WAYS = {

@@ -13,12 +13,24 @@ const MOST_PATIENCE: u64 = 64;
 /// What the device could give a model now.
 #[derive(Clone, Copy)]
 pub struct Supply {
-    /// Its own memory and what is free.
+    /// Its own memory and what is free, less what a trimmed heap will want back.
     pub plain: usize,
     /// Idle pages of the heaps that the latest passes had no use for.
     pub idle: usize,
     /// What other models could give up.
     pub rivals: usize,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct HeapUse {
+    pub used: usize,
+    pub reserved: usize,
+}
+
+impl HeapUse {
+    fn max(self, other: Self) -> Self {
+        Self { used: self.used.max(other.used), reserved: self.reserved.max(other.reserved) }
+    }
 }
 
 #[derive(Default)]
@@ -37,8 +49,8 @@ pub struct Budget {
     /// Passes to wait before growing. It doubles whenever growth has to be undone.
     patience: u64,
     has_grown: bool,
-    /// The most that the heap has had in use: in this span of passes, and in the one before.
-    heap_peaks: [usize; 2],
+    /// The most that the heap has had: in this span of passes, and in the one before.
+    heap_peaks: [HeapUse; 2],
     span_began_at: u64,
 }
 
@@ -56,14 +68,15 @@ impl Budget {
         (self.steps - self.planned_at) / pass.max(1) as u64
     }
 
-    /// Takes in the heap's peak since the last review, and gives what the heap should keep for activations.
-    pub fn heap_need(&mut self, peak: usize, pass: usize) -> usize {
+    /// Takes in the heap's peak since the last review and its size now, and gives what it should have for activations.
+    pub fn heap_need(&mut self, now: HeapUse, pass: usize) -> usize {
         if self.steps - self.span_began_at > 2 * pass as u64 {
-            (self.heap_peaks, self.span_began_at) = ([0, self.heap_peaks[0]], self.steps);
+            (self.heap_peaks, self.span_began_at) = ([HeapUse::default(), self.heap_peaks[0]], self.steps);
         }
-        self.heap_peaks[0] = self.heap_peaks[0].max(peak);
-        let peak = self.heap_peaks[0].max(self.heap_peaks[1]);
-        peak + peak / 4 + 2 * GRAIN
+        self.heap_peaks[0] = self.heap_peaks[0].max(now);
+        let HeapUse { used, reserved } = self.heap_peaks[0].max(self.heap_peaks[1]);
+        // Pages that are taken from a heap at rest strand their neighbours, and it then grows larger than before.
+        reserved.min(used + used / 2 + 2 * GRAIN)
     }
 
     /// What a plan may count on. Models that take turns each keep what they have, and a `greedy` one takes it all.

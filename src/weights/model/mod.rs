@@ -10,7 +10,7 @@ mod schedule;
 
 use std::sync::Arc;
 
-pub use budget::Supply;
+pub use budget::{HeapUse, Supply};
 pub use catalog::MOST_WEIGHTS;
 pub use link::Piece;
 pub use paging::Urgency;

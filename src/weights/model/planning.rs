@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Model, Supply};
+use super::{HeapUse, Model, Supply};
 use crate::arena::Arena;
 use crate::error::{Error, ErrorKind, Result};
 use crate::plan::{self, Estimate, Plan, PlanCache, Problem, SourceKind, TooSmall};
@@ -74,8 +74,8 @@ impl Model {
         self.budget.step(after_another_model) || self.planning.plan.is_none()
     }
 
-    pub fn heap_need(&mut self, recent_peak: usize) -> usize {
-        self.budget.heap_need(recent_peak, self.pass()).max(self.budget.activation_bytes)
+    pub fn heap_need(&mut self, now: HeapUse) -> usize {
+        self.budget.heap_need(now, self.pass())
     }
 
     pub fn activation_bytes(&self) -> usize {

@@ -121,6 +121,10 @@ def main():
             comfyui_flux.write_model(path, WIDTH, 2, 8, seed)
     elif MODE != "off":
         comfyui_flux.limit(int(MODE))
+    if CHOSEN:
+        # The first image of a process differs from all later ones, with any loader.
+        sample(load(FIRST))
+        comfyui_flux.unload_everything()
     results, log = {}, logging.handlers.BufferingHandler(10_000)
     logging.getLogger("vramp.comfyui").addHandler(log)
     control.set_log_debug()
