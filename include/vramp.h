@@ -19,6 +19,12 @@
 #define VRAMP_GRAPH_STRICT 1
 
 /**
+ * A graph flag: the CUDA graphs that are captured in its scopes never run at the same time, as when they are all
+ * launched on one stream. They then share their scratch memory.
+ */
+#define VRAMP_GRAPH_SERIAL_CAPTURES 2
+
+/**
  * Leaves a weight's offset to vramp.
  */
 #define VRAMP_ANY_OFFSET 18446744073709551615ull

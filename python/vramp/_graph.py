@@ -19,12 +19,14 @@ class MallocGraph(Resource):
 
     It sees those that the thread inside `step()` makes on `stream`: a `torch.cuda.Stream` or a raw handle.
     With `strict`, a scope that departs from all its earlier visits raises an `Error` as it closes.
+    `serial_captures` promises that the CUDA graphs captured in it never run at once, so that they share scratch memory.
     """
 
-    def __init__(self, stream: Stream, *, strict: bool = False) -> None:
+    def __init__(self, stream: Stream, *, strict: bool = False, serial_captures: bool = False) -> None:
         self._library, self._stream, handle = library(), stream_handle(stream), c_void_p()
         _pytorch.warn_unless_stream_ordered()
-        check(self._library.vramp_graph_create(self._stream, _abi.GRAPH_STRICT if strict else 0, handle))
+        flags = _abi.GRAPH_STRICT * bool(strict) | _abi.GRAPH_SERIAL_CAPTURES * bool(serial_captures)
+        check(self._library.vramp_graph_create(self._stream, flags, handle))
         super().__init__(handle, self._library.vramp_graph_destroy)
         # These mirror the library, so that a `with` block can tell whether its scope was closed under it.
         self._depth = 0

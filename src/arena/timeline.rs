@@ -63,6 +63,11 @@ pub struct Lane {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CaptureId(NonZeroU32);
 
+impl CaptureId {
+    /// Stands for all the captures that share their memory.
+    pub const EVERY: Self = Self(NonZeroU32::MAX);
+}
+
 /// A point in one queue's work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mark {

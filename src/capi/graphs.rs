@@ -5,7 +5,7 @@ use std::ffi::c_char;
 use super::convert::{self, from_handle, required, text, to_handle, vramp_stream_t, write_if_wanted, write_sized};
 use super::errors::{guarded, vramp_error_t};
 use crate::error::ErrorKind;
-use crate::graph::GraphStats;
+use crate::graph::{GraphOptions, GraphStats};
 use crate::runtime::GraphHandle;
 
 /// Remembers the stream-ordered allocations of each scope, and replays them at the same addresses.
@@ -13,6 +13,10 @@ pub struct vramp_graph_t;
 
 /// A graph flag: `vramp_graph_pop` reports a break as `VRAMP_ERROR_GRAPH_BREAK`.
 pub const VRAMP_GRAPH_STRICT: u64 = 1;
+
+/// A graph flag: the CUDA graphs that are captured in its scopes never run at the same time, as when they are all
+/// launched on one stream. They then share their scratch memory.
+pub const VRAMP_GRAPH_SERIAL_CAPTURES: u64 = 2;
 
 fn handle(graph: *mut vramp_graph_t) -> GraphHandle {
     GraphHandle(from_handle(graph))
@@ -28,10 +32,13 @@ pub unsafe extern "C" fn vramp_graph_create(
     guarded(|runtime| {
         // SAFETY: the pointer is valid or null.
         let out = unsafe { required(graph, "graph") }?;
-        if flags & !VRAMP_GRAPH_STRICT != 0 {
+        if flags & !(VRAMP_GRAPH_STRICT | VRAMP_GRAPH_SERIAL_CAPTURES) != 0 {
             return Err(ErrorKind::InvalidArgument.because(format!("{flags:#x} has unknown graph flags")));
         }
-        out.write(to_handle(runtime.create_graph(convert::stream(stream), flags != 0)?.0));
+        let [strict, serial_captures] = [VRAMP_GRAPH_STRICT, VRAMP_GRAPH_SERIAL_CAPTURES].map(|flag| flags & flag != 0);
+        out.write(to_handle(
+            runtime.create_graph(convert::stream(stream), GraphOptions { strict, serial_captures })?.0,
+        ));
         Ok(())
     })
 }

@@ -2,7 +2,7 @@
 
 use super::backing::Backing;
 use super::recorder::Recorder;
-use super::{Graph, GraphStats, Graphs};
+use super::{Graph, GraphOptions, GraphStats, Graphs};
 use crate::arena::{Arena, Marks, StreamKey};
 use crate::error::{ErrorKind, Result};
 use crate::heap::OrderedHeap;
@@ -12,7 +12,7 @@ use crate::sync::ThreadToken;
 const FEWEST_VIEWS_TO_CLEAN: usize = 64;
 
 impl Graphs {
-    pub fn create(&mut self, arena: &Arena, id: u64, stream: StreamKey, strict: bool) {
+    pub fn create(&mut self, arena: &Arena, id: u64, stream: StreamKey, options: GraphOptions) {
         self.graphs.insert(Graph {
             id,
             recorder: Recorder::new(),
@@ -21,7 +21,7 @@ impl Graphs {
             thread: None,
             stream: (stream.context, stream.stream),
             paused: false,
-            strict,
+            options,
             stats: GraphStats::default(),
             views_after_clean_up: 0,
         });
@@ -73,7 +73,7 @@ impl Graphs {
     pub fn pop(&mut self, arena: &mut Arena, id: u64) -> Result<bool> {
         let slot = self.open_slot(id)?;
         let graph = &mut self.graphs[slot];
-        let mut description = graph.strict.then(String::new);
+        let mut description = graph.options.strict.then(String::new);
         let broke = graph.recorder.close(description.as_mut());
         let backing = &mut self.backings[graph.backing];
         if backing.view_count() >= FEWEST_VIEWS_TO_CLEAN.max(2 * graph.views_after_clean_up) {

@@ -57,6 +57,14 @@ pub struct GraphStats {
     pub depth: usize,
 }
 
+#[derive(Clone, Copy, Debug, Default)]
+pub struct GraphOptions {
+    /// A break is reported as an error.
+    pub strict: bool,
+    /// The program never runs two of the CUDA graphs that it captures here at once, so they can share scratch.
+    pub serial_captures: bool,
+}
+
 struct Graph {
     id: u64,
     recorder: Recorder,
@@ -67,7 +75,7 @@ struct Graph {
     thread: Option<ThreadToken>,
     stream: (Context, Stream),
     paused: bool,
-    strict: bool,
+    options: GraphOptions,
     stats: GraphStats,
     views_after_clean_up: usize,
 }

@@ -136,7 +136,8 @@ impl Plane {
         }
         for freed in &self.freed {
             if freed.order != order && freed.units.overlaps(units) {
-                return Vacancy::Contested;
+                let is_for_good = freed.order.capture == Some(CaptureId::EVERY);
+                return if is_for_good { Vacancy::Unavailable } else { Vacancy::Contested };
             }
         }
         Vacancy::Free
@@ -189,7 +190,7 @@ impl Plane {
 
     /// Forgets what captures have seen. `launches` covers the CUDA graphs that may still be running.
     pub fn thaw(&mut self, launches: &Marks) {
-        self.retire_captures(None);
+        self.retire_captures(|_| true);
         let frozen = std::mem::take(&mut self.frozen);
         for mark in launches.iter() {
             let order = Order { queue: mark.queue, capture: None };
@@ -197,15 +198,15 @@ impl Plane {
         }
     }
 
-    fn retire_captures(&mut self, current: Option<Order>) {
-        for ended in self.freed.extract_if(.., |freed| freed.order.capture.is_some() && Some(freed.order) != current) {
+    fn retire_captures(&mut self, has_ended: impl Fn(Order) -> bool) {
+        for ended in self.freed.extract_if(.., |freed| freed.order.capture.is_some() && has_ended(freed.order)) {
             self.frozen.merge(&ended.units);
         }
     }
 
     /// Opens up the units that other orders have finished with.
     pub fn settle(&mut self, timeline: &mut Timeline, order: Order) {
-        self.retire_captures(Some(order));
+        self.retire_captures(|other| other != order && other.capture != Some(CaptureId::EVERY));
         timeline.progress(&self.pending_frees(Some(order)).collect());
         self.freed.retain(|freed| !freed.mark().is_some_and(|mark| timeline.is_done(mark)));
     }

@@ -4,7 +4,7 @@ use super::backing::Spot;
 use super::plane::{Order, Vacancy};
 use super::recorder::Origin;
 use super::{Graph, Graphs};
-use crate::arena::{Arena, Claim, Lane, Need, Timeline};
+use crate::arena::{Arena, CaptureId, Claim, Lane, Need, Timeline};
 use crate::heap::OrderedHeap;
 use crate::index::Index;
 
@@ -32,6 +32,14 @@ pub enum Plan {
 }
 
 impl Graph {
+    /// Only a step that is known to stay inside its scope may share, since a result has to outlast other launches.
+    fn order_for_scratch(&mut self, ticket: Ticket, order: Order) -> Order {
+        let may_share = self.options.serial_captures && order.capture.is_some();
+        let habit = ticket.origin.step.filter(|_| may_share).map(|step| self.recorder.tree.habit(step));
+        let stays = habit.is_some_and(|habit| habit.place.is_some() && habit.probation == 0 && !habit.frozen);
+        if stays { Order { capture: Some(CaptureId::EVERY), ..order } } else { order }
+    }
+
     #[inline(always)]
     fn watches(&self, timeline: &Timeline, lane: Lane) -> bool {
         let key = timeline.key(lane.queue);
@@ -83,7 +91,7 @@ impl Graphs {
         else {
             return Ok(None);
         };
-        let memory = &mut self.backings[graph.backing];
+        let (memory, order) = (&mut self.backings[graph.backing], graph.order_for_scratch(ticket, order));
         // A capture's scratch is never remembered: the CUDA graph keeps it.
         let habit = ticket.origin.step.filter(|_| order.capture.is_none()).map(|step| graph.recorder.tree.habit(step));
         let (remembered, frozen) = habit.as_ref().map_or((None, false), |habit| (habit.place, habit.frozen));
@@ -159,6 +167,10 @@ impl Graphs {
         epoch: u64,
     ) {
         let memory = &mut self.backings[block.backing.get()];
+        let in_shared_order = Order { capture: order.capture.map(|_| CaptureId::EVERY), ..order };
+        if heap.is_none() && in_shared_order == block.order {
+            return memory.put(block.spot, block.order, epoch);
+        }
         // Only the capture that made a block may reuse it. Otherwise a launch could write it at any time.
         if heap.is_none() && (order.capture.is_some() || block.order.capture.is_some()) {
             memory.freeze(block.spot);

@@ -5,20 +5,20 @@ use super::device::State;
 use crate::arena::{Arena, Marks};
 use crate::driver::Stream;
 use crate::error::{ErrorKind, Result};
-use crate::graph::{GraphStats, Graphs};
+use crate::graph::{GraphOptions, GraphStats, Graphs};
 use crate::heap::OrderedHeap;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct GraphHandle(pub u64);
 
 impl Runtime {
-    /// Makes a closed graph that watches `stream`. A `strict` one reports a break as an error.
-    pub fn create_graph(&self, stream: Stream, strict: bool) -> Result<GraphHandle> {
+    /// Makes a closed graph that watches `stream`.
+    pub fn create_graph(&self, stream: Stream, options: GraphOptions) -> Result<GraphHandle> {
         let key = self.key_of(stream.or(Stream::LEGACY))?;
         let device = self.device_of(key.context)?;
         let handle = self.new_handle(device);
         let State { arena, graphs, .. } = &mut *device.lock();
-        graphs.create(arena, handle, key, strict);
+        graphs.create(arena, handle, key, options);
         Ok(GraphHandle(handle))
     }
 

@@ -55,7 +55,7 @@ impl Program {
     }
 
     fn replay(&self, stream: Stream) {
-        let graph = self.runtime.create_graph(stream, false).unwrap();
+        let graph = self.runtime.create_graph(stream, Default::default()).unwrap();
         for _ in 0..2 {
             self.runtime.begin_pass(graph).unwrap();
             self.use_ordered_block(8 * MIB, stream);

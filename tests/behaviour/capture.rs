@@ -1,5 +1,7 @@
 //! CUDA graph capture, inside and beside a malloc graph.
 
+use vramp::graph::GraphOptions;
+
 use crate::support::*;
 
 #[test]
@@ -215,5 +217,28 @@ fn a_captured_weight_stays_through_pressure_until_the_program_evicts_it() {
         }
         gpu.cuda.finish(gpu.stream).unwrap();
         assert_eq!((gpu.books().peak_held_bytes, gpu.evict(model, usize::MAX).unwrap()), (128 * MIB, 32 * MIB));
+    });
+}
+
+#[test]
+fn serial_captures_share_their_scratch_and_not_their_results() {
+    Machine::default().run(|gpu| {
+        let graph = gpu.create_graph(gpu.stream, GraphOptions { serial_captures: true, strict: false }).unwrap();
+        let layer = || {
+            gpu.scope(graph, "layer", || {
+                gpu.free(gpu.alloc(32 * MIB));
+                gpu.alloc(2 * MIB)
+            })
+        };
+        let (mut results, held) = (Vec::new(), || gpu.graph_stats(graph).unwrap().physical_bytes);
+        let executables = gpu.pass(graph, || {
+            gpu.free(layer());
+            [(); 6].map(|()| gpu.capture(|| results.push(layer())))
+        });
+        assert!(held() <= 2 * 32 * MIB + 7 * 2 * MIB, "{}", held());
+        for executable in executables.iter().chain(executables.iter().rev()) {
+            gpu.cuda.launch(*executable, gpu.stream).unwrap();
+        }
+        results.into_iter().for_each(|result| gpu.free(result));
     });
 }

@@ -2,6 +2,8 @@
 
 use vramp::runtime::GraphHandle;
 
+use vramp::graph::GraphOptions;
+
 use crate::support::*;
 
 fn layer(gpu: &Gpu, graph: GraphHandle, size: usize) -> [usize; 3] {
@@ -42,7 +44,7 @@ fn a_break_adds_a_branch_and_both_replay() {
 #[test]
 fn a_strict_graph_names_the_break_and_stays_usable() {
     Machine::default().run(|gpu| {
-        let graph = gpu.create_graph(gpu.stream, true).unwrap();
+        let graph = gpu.create_graph(gpu.stream, GraphOptions { strict: true, ..Default::default() }).unwrap();
         gpu.pass(graph, || layer(gpu, graph, 4 * MIB));
         gpu.pass(graph, || {
             gpu.push_scope(graph, "layer").unwrap();
@@ -185,7 +187,7 @@ fn misuse_has_a_name_and_changes_nothing() {
             gpu.free(gpu.alloc(MIB));
             (0..depth).for_each(|_| _ = gpu.pop_scope(graph).unwrap());
         });
-        let no_context = gpu.on_another_thread(|| gpu.create_graph(Stream::NULL, false));
+        let no_context = gpu.on_another_thread(|| gpu.create_graph(Stream::NULL, Default::default()));
         assert_eq!(no_context.unwrap_err().kind, ErrorKind::NoContext);
         gpu.destroy_graph(graph).unwrap();
         assert_eq!(gpu.begin_pass(graph).unwrap_err().kind, ErrorKind::InvalidHandle);

@@ -37,7 +37,7 @@ impl Worker {
     }
 
     fn round(&mut self, gpu: &Gpu, mailbox: &Mailbox, refusals: &AtomicU64) {
-        let (graph, mut live) = (gpu.create_graph(self.stream, false).unwrap(), Vec::new());
+        let (graph, mut live) = (gpu.create_graph(self.stream, Default::default()).unwrap(), Vec::new());
         let mut in_pass = false;
         for _ in 0..OPERATIONS_PER_ROUND {
             let size = SIZES[self.rng.usize(..SIZES.len())];

@@ -75,7 +75,9 @@ impl Model {
     }
 
     pub fn heap_need(&mut self, now: HeapUse) -> usize {
-        self.budget.heap_need(now, self.pass())
+        // Beside a full region the heap has had to make do, and it grows as soon as it has room.
+        let pent_up = if self.region.is_some() && self.budget.planned == 0 { now.reserved / 2 } else { 0 };
+        self.budget.heap_need(now, self.pass()) + pent_up
     }
 
     pub fn activation_bytes(&self) -> usize {

@@ -162,7 +162,7 @@ impl Gpu {
     }
 
     pub fn graph(&self) -> GraphHandle {
-        self.create_graph(self.stream, false).unwrap()
+        self.create_graph(self.stream, Default::default()).unwrap()
     }
 
     pub fn pass<T>(&self, graph: GraphHandle, body: impl FnOnce() -> T) -> T {

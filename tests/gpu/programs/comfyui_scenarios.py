@@ -98,7 +98,7 @@ def in_a_malloc_graph():
     model = load(FIRST)
     with Passes(model) as passes:
         results = [sample(model)]
-        assert passes.graph.physical_bytes > 0 and passes.graph.rogue_count > 0
+        assert passes.graph.peak_used > 0 and passes.graph.rogue_count > 0
     with interrupted(model, 3), Passes(model):
         sample(model)
     with Passes(model):

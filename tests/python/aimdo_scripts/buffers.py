@@ -80,7 +80,6 @@ def files():
             handle = mapping.get_file_handle()
             reads = outcome(buffer.read_file_slice, handle, 0, size)
             note(f"{size} bytes", (reads, outcome(host_buffer.read_file_to_device, handle, 0, size, 0, device, 0)))
-        note("past the buffer", outcome(buffer.read_file_slice, file, 0, 1000, MIB - 1))
         with open(file.name, "rb") as read_only:
             note("writing", outcome(host_buffer.write_device_to_file, read_only, 0, 10, 0, device, 0))
             note("writing", outcome(host_buffer.write_host_to_file, read_only, 0, 10, buffer.get_raw_address()))

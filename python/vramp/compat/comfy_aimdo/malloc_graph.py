@@ -119,7 +119,7 @@ def record(stream: Any, assert_graph_breaks: bool = False) -> MallocGraph:
     try:
         _session.devctx(stream.device.index)
         with _pytorch.default_stream_of(stream.device.index, stream.cuda_stream):
-            graph = vramp.MallocGraph(stream, strict=assert_graph_breaks)
+            graph = vramp.MallocGraph(stream, strict=assert_graph_breaks, serial_captures=True)
         graph.begin()
     except RuntimeError as error:
         raise _refusal(f"could not start recording: {error}") from error

@@ -46,7 +46,7 @@ impl<'a> Model<'a> {
             client,
             region,
             base: runtime.region_stats(region)?.base,
-            graph: runtime.create_graph(STREAM, false)?,
+            graph: runtime.create_graph(STREAM, Default::default())?,
             noise: noise(LAYER_SIZE + LAYERS * WINDOW_STEP),
             uploaded: [None; LAYERS],
             read_back: vec![0; LAYER_SIZE],
