@@ -1,11 +1,13 @@
 """A ComfyUI model that does not fit: vramp streams it where that is safe, and pages it otherwise."""
 
+import ctypes
 import gc
 import random
 import sys
+import threading
 
 import pytest
-from comfy_aimdo import model_vbar
+from comfy_aimdo import host_buffer, model_vbar
 from comfy_client import Network, torch_stand_in
 from support import MIB
 
@@ -194,3 +196,45 @@ def test_bytes_stay_right_whatever_the_client_does(network, cuda, seed):
             model.passes(1)
             action(model)
         model.verify()
+
+
+@pytest.mark.parametrize("patched", range(0, len(SIZES), 7))
+def test_a_patch_lasts_while_it_is_pinned(network, cuda, patched):
+    model = streamed(network)
+    weight = model.weights[patched]
+    weight.patch, weight.signature = 100, None
+    taken = model.take(weight)
+    others = [other for other in model.weights if other is not weight]
+    for disturb in (lambda: model.vbar.free_memory(60 * MIB), model.vbar.prioritize):
+        disturb()
+        model.run(others)
+    model.use(weight, *taken)
+    model.passes(2)
+
+
+def test_after_a_miss_the_client_may_write_to_the_host_copy_of_a_pinned_weight(network, cuda, stream):
+    model, gate = streamed(network), cuda.cuMemHostAlloc(4, 0)
+    flag = ctypes.c_uint32.from_address(gate)
+    flag.value = 0
+    cuda.cuStreamWaitValue32_v2(stream, gate, 1, 0)
+    opener = threading.Timer(0.3, setattr, (flag, "value", 1))
+    opener.start()
+    model.run(model.weights[:24])
+    taken = [(weight, *model.take(weight)) for weight in model.weights[24:28]]
+    assert model_vbar.vbar_fault(model.vbar.alloc(MIB)) is None
+    for weight, *_ in taken:
+        ctypes.memset(model.host.get_raw_address() + weight.in_host, 0, weight.size)
+        weight.in_host = None
+    for each in taken:
+        model.use(*each)
+    opener.join()
+    model.verify()
+    cuda.cuMemFreeHost(gate)
+
+
+def test_a_dropped_model_needs_no_collection_to_give_its_memory_back(network, cuda):
+    model = streamed(network)
+    model.host = None
+    model.vbar = model_vbar.ModelVBAR(MIB, 0)
+    model.weights.clear()
+    assert model_vbar.vbars_analyze(0) == cuda.simulator["registered_bytes"] == 0

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
 import threading
@@ -100,12 +99,7 @@ class Pager:
 
     def _source_changes(self) -> None:
         with self.lock:
-            if self.streaming is not None:
-                if self._pins:
-                    # Beginning a capture has waited for the device already.
-                    with contextlib.suppress(Unfit):
-                        self.streaming.wait_for_the_device()
-                self.stop_streaming("a host copy is changing")
+            self.stop_streaming("a host copy is changing")
 
     def _give_up(self, reason: Exception) -> None:
         if self.streaming is not None and self.streaming.failure is None:
@@ -114,14 +108,23 @@ class Pager:
 
     def stop_streaming(self, reason: str) -> None:
         """Faults miss from now until the last pin has gone, and then the region serves them again."""
-        if self.streaming is None:
+        if (streaming := self.streaming) is None:
             return
-        self.streaming.failure = self.streaming.failure or reason
-        if not self._pins:
-            streaming, self.streaming = self.streaming, None
-            _session.log.debug("streaming has stopped: %s", streaming.failure)
+        streaming.failure = streaming.failure or reason
+        if self._pins:
+            streaming.finish_copies()
+            return
+        self.streaming = None
+        try:
             streaming.close()
-            self._watch_afresh(self._patience)
+        except vramp.Error as error:
+            if error.code != vramp.ErrorCode.IN_CALLBACK:
+                raise
+            # A finalizer has run inside a page-out callback. The next fault tries again.
+            self.streaming = streaming
+            return
+        _session.log.debug("streaming has stopped: %s", streaming.failure)
+        self._watch_afresh(self._patience)
 
     def prioritize(self) -> None:
         self.region.prioritize()

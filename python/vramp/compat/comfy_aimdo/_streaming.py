@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import threading
 import weakref
@@ -75,6 +76,7 @@ class Streaming:
         self._groups: dict[Span, vramp.WeightGroup] = {}
         self._copies = [span.copy for span in spans if span.copy is not None]
         self.failure: str | None = None
+        self._are_copies_finished = False
         self.model = vramp.Model(region)
         try:
             for span, view in zip(spans, sources):
@@ -136,6 +138,14 @@ class Streaming:
         if _pytorch.is_capturing():
             raise Unfit("a weight is being filled during a capture")
         _pytorch.synchronize(self._device)
+
+    def finish_copies(self) -> None:
+        """After a failure. A client that has seen a miss may give any host copy to another weight, unannounced."""
+        if not self._are_copies_finished:
+            # Beginning a capture has waited for the device already.
+            with contextlib.suppress(Unfit):
+                self.wait_for_the_device()
+            self._are_copies_finished = True
 
     def are_sources_locked(self) -> bool:
         return all((buffer := copy.buffer()) and buffer.is_locked(copy.offset, copy.size) for copy in self._copies)
