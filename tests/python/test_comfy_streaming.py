@@ -212,6 +212,42 @@ def test_a_patch_lasts_while_it_is_pinned(network, cuda, patched):
     model.passes(2)
 
 
+@pytest.mark.parametrize("owner, name", [(vramp.Model, "load"), (vramp.WeightGroup, "acquire")])
+@pytest.mark.parametrize("is_early", [False, True])
+def test_a_finalizer_may_drop_the_host_copies_in_the_middle_of_a_fault(network, monkeypatch, owner, name, is_early):
+    model, original = network(), getattr(owner, name)
+    model.passes(1 if name == "load" else 3)
+
+    def drop():
+        monkeypatch.setattr(owner, name, original)
+        model.host.truncate(0)
+        for weight in model.weights:
+            weight.in_host = None
+
+    def interrupted(*arguments):
+        for step in (drop, lambda: original(*arguments))[:: 1 if is_early else -1]:
+            step()
+
+    monkeypatch.setattr(owner, name, interrupted)
+    model.passes(3)
+
+
+def test_a_finalizer_may_drop_a_host_copy_during_a_page_out(network, cuda):
+    model = streamed(network)
+
+    def save(offset, size):
+        model.host.truncate(model.weights[-1].in_host)
+        model.weights[-1].in_host = None
+
+    writable = model_vbar.ModelVBAR(32 * MIB, 0, pageout_callback=save)
+    weight = writable.alloc(MIB)
+    model_vbar.vbar_fault(weight)
+    model_vbar.vbar_unpin(weight)
+    assert writable.free_memory(1e32) == 32 * MIB
+    model.vbar.prioritize()
+    assert model.passes(4) == (0, 0)
+
+
 def test_after_a_miss_the_client_may_write_to_the_host_copy_of_a_pinned_weight(network, cuda, stream):
     model, gate = streamed(network), cuda.cuMemHostAlloc(4, 0)
     flag = ctypes.c_uint32.from_address(gate)

@@ -87,15 +87,20 @@ class Pager:
             self.streaming = Streaming(self.region, spans, self.lock, self._source_changes)
         except (Unfit, vramp.Error) as error:
             _session.log.debug("a model that does not fit is not streamed: %s", error)
-        else:
-            _session.log.debug("streaming %d weights", len(spans))
+            return
+        _session.log.debug("streaming %d weights", len(spans))
+        # Until now, a finalizer or another thread could change one unnoticed.
+        if not self.streaming.are_sources_unchanged():
+            self.stop_streaming("a host copy has changed")
 
     def _acquire(self, streaming: Streaming, span: Span) -> int | None:
         try:
-            return streaming.acquire(span)
+            signature = streaming.acquire(span)
         except (Unfit, vramp.Error) as error:
             self._give_up(error)
             return None
+        # A finalizer may have stopped it meanwhile.
+        return signature if streaming.failure is None else None
 
     def _source_changes(self) -> None:
         with self.lock:

@@ -83,11 +83,11 @@ class Streaming:
                 source = vramp.HostSource(address_of(view), view, may_lock=False)
                 self._groups[span] = self.model.group(self.model.declare(span.size, source, offset=span.offset))
             self.model.load(0)
+            for copy in self._copies:
+                copy.on_change = weakref.WeakMethod(on_change)
         except BaseException:
-            self.model.close()
+            self._let_go()
             raise
-        for copy in self._copies:
-            copy.on_change = weakref.WeakMethod(on_change)
         self._reference = weakref.ref(self, _running.remove)
         _running.append(self._reference)
 
@@ -154,10 +154,16 @@ class Streaming:
         stats = self.model.stats()
         return stats.resident_bytes + stats.ring_bytes
 
-    def close(self) -> None:
+    def are_sources_unchanged(self) -> bool:
+        return all(copy.is_valid for copy in self._copies)
+
+    def _let_go(self) -> None:
         self.model.close()
         for copy in self._copies:
             copy.on_change = None
+
+    def close(self) -> None:
+        self._let_go()
         if self._reference in _running:
             _running.remove(self._reference)
         del self._reference
