@@ -191,3 +191,11 @@ def test_file_transfers_work_on_a_thread_with_no_context_and_their_slots_can_be_
     with pytest.raises(RuntimeError, match="closed file"):
         host_buffer.read_file_to_device(file, 0, 1, 0, address, 0)
     cuda.cuMemFree_v2(address)
+
+
+def test_one_unpin_may_release_very_many_faults(control, monkeypatch):
+    monkeypatch.setattr(model_vbar, "PAGE", page := 2 * MIB)
+    vbar = ModelVBAR(1100 * page, 0)
+    assert all(vbar_fault(vbar.alloc(page)) for _ in range(1100))
+    vbar.unpin(vbar.base_addr, vbar.max_size)
+    assert vbar.free_memory(1e32) == vbar.max_size

@@ -198,6 +198,19 @@ def test_bytes_stay_right_whatever_the_client_does(network, cuda, seed):
         model.verify()
 
 
+@pytest.mark.parametrize("first", range(0, 16, 4))
+def test_a_stray_unpin_takes_no_neighbours_bytes_away(network, first):
+    model = streamed(network)
+    one, other, stray = model.weights[first + 1], model.weights[first], model.weights[first + 2]
+    taken = [(weight, *model.take(weight)) for weight in (one, other)]
+    model_vbar.vbar_unpin(stray.triple)
+    model.run(model.weights[20:])
+    for weight, address, _ in taken:
+        model.use(weight, address, False)
+    model_vbar.vbar_unpin(one.triple)
+    model.passes(2)
+
+
 @pytest.mark.parametrize("patched", range(0, len(SIZES), 7))
 def test_a_patch_lasts_while_it_is_pinned(network, cuda, patched):
     model = streamed(network)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import itertools
 from collections.abc import Callable
@@ -110,18 +111,17 @@ class ModelVBAR:
             if under.start < pages.stop and pages.start < under.stop:
                 whole = span.pins - sum(other is span for other, _ in split)
                 split += [(span, set(under)) for _ in range(whole)]
-        for page in set().union(*(held for _, held in split)).intersection(pages):
+        if affected := set().union(*(held for _, held in split)).intersection(pages):
+            # Whose pin goes is a guess. A page keeps all its weights while any is pinned, but a ring does not.
+            self._pager.stop_streaming("a range that is not one fault's was unpinned")
+        for page in affected:
             min((held for _, held in split if page in held), key=len).remove(page)
         released = [span for span, held in split if not held]
         split[:] = [(span, held) for span, held in split if 0 < len(held) < len(_pages_under(span.offset, span.size))]
-        self._unpin_all(released)
-
-    def _unpin_all(self, spans: list[Span]) -> None:
-        if spans:
-            try:
-                self._pager.unpin(spans[0])
-            finally:
-                self._unpin_all(spans[1:])
+        # Every pin goes, even if a page-out callback fails.
+        with contextlib.ExitStack() as stack:
+            for span in reversed(released):
+                stack.callback(self._pager.unpin, span)
 
     def prioritize(self, malloc_async_clamp: int | None = None) -> None:
         """The clamp has no effect: vramp evicts only what an allocation lacks."""
