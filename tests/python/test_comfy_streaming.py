@@ -281,6 +281,21 @@ def test_after_a_miss_the_client_may_write_to_the_host_copy_of_a_pinned_weight(n
     cuda.cuMemFreeHost(gate)
 
 
+@pytest.mark.parametrize("through_the_host", [False, True])
+def test_a_weight_may_be_refilled_from_a_file_with_no_tensor(network, stream, through_the_host):
+    model = streamed(network)
+    spare, source = host_buffer.HostBuffer(16 * MIB), model.weights[0]
+    for weight in model.weights[4:20:4]:
+        if (signature := model_vbar.vbar_fault(weight.triple)) is not None:
+            if through_the_host:
+                spare.read_file_slice(model.file, source.in_file, weight.size, 0, stream, weight.triple[1], 0)
+            else:
+                host_buffer.read_file_to_device(model.file, source.in_file, weight.size, stream, weight.triple[1], 0)
+            model_vbar.vbar_unpin(weight.triple)
+        weight.signature, weight.patch = signature, source.value - weight.value
+    model.passes(2)
+
+
 def test_a_dropped_model_needs_no_collection_to_give_its_memory_back(network, cuda):
     model = streamed(network)
     model.host = None

@@ -26,7 +26,7 @@ class Unfit(Exception):
 
 
 def expect_write(address: int, size: int) -> None:
-    """A client takes a new tensor over a weight only to fill it."""
+    """Call before a range is filled. A client takes a new tensor over a weight only to fill it."""
     for reference in tuple(_running):
         if (streaming := reference()) is not None:
             streaming.expect_write(address, size)
@@ -124,7 +124,7 @@ class Streaming:
         with self._lock:
             span = self._by_address.get(address)
             if span is None or size > span.size:
-                self.failure = self.failure or "a tensor was made over a range that is not one weight"
+                self.failure = self.failure or "a range that is not one weight is being filled"
             elif span in self._unproven:
                 return
             else:

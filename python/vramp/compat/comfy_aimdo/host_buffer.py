@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import vramp
 from vramp._arguments import descriptor_number
 
-from . import _pytorch, _session
+from . import _pytorch, _session, _streaming
 from ._copies import Copies
 
 if TYPE_CHECKING:
@@ -109,6 +109,7 @@ class HostBuffer:
         if not device_ptr:
             vramp.read_descriptor(file_obj, view, offset=file_offset)
             return
+        _streaming.expect_write(device_ptr, size)
         with _pytorch.default_stream_of(device, stream):
             for done in range(0, size, UPLOAD_STEP):
                 step = view[done : done + UPLOAD_STEP]
@@ -138,6 +139,8 @@ def read_file_to_device(
     device: int,
     mark_cold: bool = True,
 ) -> None:
+    if size:
+        _streaming.expect_write(device_ptr, size)
     with _pytorch.default_stream_of(device, stream):
         vramp.upload_from_descriptor(file_obj, device_ptr, size, offset=file_offset, stream=stream or 0)
 
