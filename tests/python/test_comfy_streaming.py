@@ -296,6 +296,21 @@ def test_a_weight_may_be_refilled_from_a_file_with_no_tensor(network, stream, th
     model.passes(2)
 
 
+@pytest.mark.parametrize("is_pinned", [False, True])
+def test_memory_that_was_given_up_stays_free_when_streaming_stops(network, is_pinned):
+    model = streamed(network)
+    first, last = model.weights[0], model.weights[-1]
+    taken = model.take(first) if is_pinned else None
+    most = model.vbar.loaded_size() - 64 * MIB
+    model.vbar.set_watermark(64 * MIB) if is_pinned else model.vbar.free_memory(64 * MIB)
+    model.host.truncate(last.in_host)
+    last.in_host = None
+    if taken:
+        model.use(first, *taken)
+    model.passes(4)
+    assert model.vbar.loaded_size() <= most
+
+
 def test_a_dropped_model_needs_no_collection_to_give_its_memory_back(network, cuda):
     model = streamed(network)
     model.host = None

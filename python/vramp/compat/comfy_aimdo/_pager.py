@@ -29,6 +29,8 @@ class Pager:
         self._reachable_bytes = reachable_bytes
         self._may_stream = not is_writable and os.environ.get(STREAMING_VARIABLE) != "0"
         self._has_limit = False
+        # Memory that the client has taken away must stay free until this model's next turn.
+        self._is_held_back = False
         self._pins = 0
         self._patience = 1
         self._watch_afresh(self._patience)
@@ -73,7 +75,9 @@ class Pager:
 
     def _is_time_to_stream(self, span: Span) -> bool:
         seen = self._seen
-        if span not in seen or self._has_limit or self._faults < self._passes_to_wait * len(seen):
+        if self._has_limit or self._is_held_back:
+            return False
+        if span not in seen or self._faults < self._passes_to_wait * len(seen):
             return False
         is_whole = sum(each.size for each in seen) >= WHOLE_PASS * sum(each.size for each in self.allocations)
         return is_whole or self._faults >= MANY_REPEATS * len(seen)
@@ -133,6 +137,7 @@ class Pager:
 
     def prioritize(self) -> None:
         self.region.prioritize()
+        self._is_held_back = False
         self._watch_afresh(self._patience)
         if self.streaming is not None:
             try:
@@ -151,26 +156,29 @@ class Pager:
 
     def set_watermark(self, size: int) -> None:
         self.stop_streaming("the watermark was set")
-        self._watch_afresh(math.inf)
+        self._is_held_back = True
         self.region.set_watermark(size)
 
     def held_bytes(self) -> int:
         return self.region.stats().resident_bytes if self.streaming is None else self.streaming.held_bytes()
 
     def evict(self, size: int) -> int:
+        self._is_held_back = True
         if self.streaming is None:
-            # The memory must stay free until this model's next turn.
-            self._watch_afresh(math.inf)
             evicted, stats = self.region.evict(size), self.region.stats()
             if evicted < size:
                 # So that the pinned pages go too, once they are unpinned.
                 self.region.set_watermark(min(stats.watermark, stats.limit))
             return evicted
         held = self.held_bytes()
+        kept = max(held - size, 0)
         try:
-            self.streaming.model.set_budget(max(held - size, 0))
+            self.streaming.model.set_budget(kept)
         except vramp.Error:
             self.set_watermark(0)
+        else:
+            # For when the region takes over again.
+            self.region.set_watermark(min(self.region.stats().watermark, kept - kept % self.region.page_size))
         return max(held - self.held_bytes(), 0)
 
     def close(self) -> None:
