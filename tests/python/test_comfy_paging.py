@@ -193,6 +193,16 @@ def test_file_transfers_work_on_a_thread_with_no_context_and_their_slots_can_be_
     cuda.cuMemFree_v2(address)
 
 
+@pytest.mark.parametrize("parts", [[4], [1, 1, 1, 1]])
+def test_truncating_undoes_a_registration_that_is_not_one_part(control, cuda, parts):
+    buffer = HostBuffer(0, 0, 8 * MIB)
+    for size in parts:
+        buffer.extend(size * MIB, register=False)
+    cuda.cuMemHostRegister_v2(buffer.get_raw_address() + MIB, 3 * MIB, 1)
+    buffer.truncate(MIB)
+    assert (buffer.size, cuda.simulator["registered_bytes"]) == (MIB, 0)
+
+
 def test_one_unpin_may_release_very_many_faults(control, monkeypatch):
     monkeypatch.setattr(model_vbar, "PAGE", page := 2 * MIB)
     vbar = ModelVBAR(1100 * page, 0)

@@ -77,10 +77,11 @@ class HostBuffer:
         if not 0 <= size < self.size:
             raise RuntimeError(f"a HostBuffer of {self.size} bytes cannot be truncated to {size}")
         self._copies.forget(size, self.size)
+        starts = {size}
         while self._parts and self._parts[-1] >= size:
-            start = self._parts.pop()
-            if do_unregister:
-                _unlock_if_locked(self._memory(), start)
+            starts.add(self._parts.pop())
+        if do_unregister:
+            _unlock(self._memory(), sorted(starts))
         self._memory().resize(size)
         self.size = size
 
@@ -117,17 +118,19 @@ class HostBuffer:
                 vramp.upload(device_ptr + done, step, stream=stream or 0)
 
 
-def _unlock_if_locked(memory: vramp.HostBuffer, offset: int) -> None:
-    if memory.is_locked(offset, 1):
-        memory.unlock(offset)
+def _unlock(memory: vramp.HostBuffer, starts: list[int]) -> None:
+    """Undoes the registrations that begin there. The driver refuses an offset that is inside one."""
+    for start in starts:
+        try:
+            if memory.is_locked(start, 1):
+                memory.unlock(start)
+        except vramp.Error as error:
+            _session.log.debug("%s", error)
 
 
 def _unlock_at_the_end(memory: vramp.HostBuffer, parts: list[int], process: int) -> None:
-    for start in parts if os.getpid() == process else ():
-        try:
-            _unlock_if_locked(memory, start)
-        except vramp.Error as error:
-            _session.log.debug("%s", error)
+    if os.getpid() == process:
+        _unlock(memory, parts)
 
 
 def read_file_to_device(
