@@ -209,3 +209,9 @@ def test_one_unpin_may_release_very_many_faults(control, monkeypatch):
     assert all(vbar_fault(vbar.alloc(page)) for _ in range(1100))
     vbar.unpin(vbar.base_addr, vbar.max_size)
     assert vbar.free_memory(1e32) == vbar.max_size
+
+
+def test_a_monitor_may_read_a_closed_vbar(control):
+    vbar = ModelVBAR(PAGE, 0)
+    vbar.close()
+    assert (vbar.get_watermark(), vbar.loaded_size(), vbar.get_residency()) == (0, 0, [0])

@@ -159,6 +159,8 @@ class ModelVBAR:
         with self._lock:
             if self._pager.streaming is not None:
                 return self._page_count
+            if self._pager.region.closed:
+                return 0
             return min(self._pager.region.stats().watermark // PAGE, self._page_count)
 
     def get_residency(self) -> list[int]:
