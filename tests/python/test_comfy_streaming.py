@@ -5,9 +5,10 @@ import gc
 import random
 import sys
 import threading
+from unittest import mock
 
 import pytest
-from comfy_aimdo import host_buffer, model_vbar
+from comfy_aimdo import _pager, host_buffer, model_vbar
 from comfy_client import Network, torch_stand_in
 from support import MIB
 
@@ -317,3 +318,14 @@ def test_a_dropped_model_needs_no_collection_to_give_its_memory_back(network, cu
     model.vbar = model_vbar.ModelVBAR(MIB, 0)
     model.weights.clear()
     assert model_vbar.vbars_analyze(0) == cuda.simulator["registered_bytes"] == 0
+
+
+@pytest.mark.parametrize("owner, name", [(_pager.Pager, "stop_streaming"), (vramp.HostBuffer, "unlock")])
+def test_an_interrupted_truncation_can_be_repeated(network, owner, name):
+    model = streamed(network)
+    with mock.patch.object(owner, name, side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        model.host.truncate(0)
+    model.host.truncate(0)
+    for weight in model.weights:
+        weight.in_host = None
+    model.passes(2)

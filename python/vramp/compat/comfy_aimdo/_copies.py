@@ -77,10 +77,13 @@ class Copies:
 
     def forget(self, start: int, end: int) -> None:
         """Call before the bytes change."""
-        first = bisect.bisect_right(self._by_offset, start, key=lambda copy: copy.offset + copy.size)
-        last = bisect.bisect_left(self._by_offset, end, key=lambda copy: copy.offset)
-        spoiled, self._by_offset[first:last] = self._by_offset[first:last], []
-        for copy in spoiled:
+        for copy in self._by_offset[self._within(start, end)]:
             copy.is_valid = False
             if copy.on_change is not None and (tell := copy.on_change()) is not None:
                 tell()
+        # Last, so that a call that is interrupted can be repeated.
+        del self._by_offset[self._within(start, end)]
+
+    def _within(self, start: int, end: int) -> slice:
+        first = bisect.bisect_right(self._by_offset, start, key=lambda copy: copy.offset + copy.size)
+        return slice(first, bisect.bisect_left(self._by_offset, end, key=lambda copy: copy.offset))

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import bisect
 import ctypes
 import os
 import weakref
@@ -77,11 +78,10 @@ class HostBuffer:
         if not 0 <= size < self.size:
             raise RuntimeError(f"a HostBuffer of {self.size} bytes cannot be truncated to {size}")
         self._copies.forget(size, self.size)
-        starts = {size}
-        while self._parts and self._parts[-1] >= size:
-            starts.add(self._parts.pop())
+        kept = bisect.bisect_left(self._parts, size)
         if do_unregister:
-            _unlock(self._memory(), sorted(starts))
+            _unlock(self._memory(), sorted({size, *self._parts[kept:]}))
+        del self._parts[kept:]
         self._memory().resize(size)
         self.size = size
 
