@@ -1,11 +1,14 @@
 """A ComfyUI model that does not fit: vramp streams it where that is safe, and pages it otherwise."""
 
+import ctypes
 import gc
 import random
 import sys
+import threading
+from unittest import mock
 
 import pytest
-from comfy_aimdo import model_vbar
+from comfy_aimdo import _pager, host_buffer, model_vbar
 from comfy_client import Network, torch_stand_in
 from support import MIB
 
@@ -194,3 +197,135 @@ def test_bytes_stay_right_whatever_the_client_does(network, cuda, seed):
             model.passes(1)
             action(model)
         model.verify()
+
+
+@pytest.mark.parametrize("first", range(0, 16, 4))
+def test_a_stray_unpin_takes_no_neighbours_bytes_away(network, first):
+    model = streamed(network)
+    one, other, stray = model.weights[first + 1], model.weights[first], model.weights[first + 2]
+    taken = [(weight, *model.take(weight)) for weight in (one, other)]
+    model_vbar.vbar_unpin(stray.triple)
+    model.run(model.weights[20:])
+    for weight, address, _ in taken:
+        model.use(weight, address, False)
+    model_vbar.vbar_unpin(one.triple)
+    model.passes(2)
+
+
+@pytest.mark.parametrize("patched", range(0, len(SIZES), 7))
+def test_a_patch_lasts_while_it_is_pinned(network, cuda, patched):
+    model = streamed(network)
+    weight = model.weights[patched]
+    weight.patch, weight.signature = 100, None
+    taken = model.take(weight)
+    others = [other for other in model.weights if other is not weight]
+    for disturb in (lambda: model.vbar.free_memory(60 * MIB), model.vbar.prioritize):
+        disturb()
+        model.run(others)
+    model.use(weight, *taken)
+    model.passes(2)
+
+
+@pytest.mark.parametrize("owner, name", [(vramp.Model, "load"), (vramp.WeightGroup, "acquire")])
+@pytest.mark.parametrize("is_early", [False, True])
+def test_a_finalizer_may_drop_the_host_copies_in_the_middle_of_a_fault(network, monkeypatch, owner, name, is_early):
+    model, original = network(), getattr(owner, name)
+    model.passes(1 if name == "load" else 3)
+
+    def drop():
+        monkeypatch.setattr(owner, name, original)
+        model.host.truncate(0)
+        for weight in model.weights:
+            weight.in_host = None
+
+    def interrupted(*arguments):
+        for step in (drop, lambda: original(*arguments))[:: 1 if is_early else -1]:
+            step()
+
+    monkeypatch.setattr(owner, name, interrupted)
+    model.passes(3)
+
+
+def test_a_finalizer_may_drop_a_host_copy_during_a_page_out(network, cuda):
+    model = streamed(network)
+
+    def save(offset, size):
+        model.host.truncate(model.weights[-1].in_host)
+        model.weights[-1].in_host = None
+
+    writable = model_vbar.ModelVBAR(32 * MIB, 0, pageout_callback=save)
+    weight = writable.alloc(MIB)
+    model_vbar.vbar_fault(weight)
+    model_vbar.vbar_unpin(weight)
+    assert writable.free_memory(1e32) == 32 * MIB
+    model.vbar.prioritize()
+    assert model.passes(4) == (0, 0)
+
+
+def test_after_a_miss_the_client_may_write_to_the_host_copy_of_a_pinned_weight(network, cuda, stream):
+    model, gate = streamed(network), cuda.cuMemHostAlloc(4, 0)
+    flag = ctypes.c_uint32.from_address(gate)
+    flag.value = 0
+    cuda.cuStreamWaitValue32_v2(stream, gate, 1, 0)
+    opener = threading.Timer(0.3, setattr, (flag, "value", 1))
+    opener.start()
+    model.run(model.weights[:24])
+    taken = [(weight, *model.take(weight)) for weight in model.weights[24:28]]
+    assert model_vbar.vbar_fault(model.vbar.alloc(MIB)) is None
+    for weight, *_ in taken:
+        ctypes.memset(model.host.get_raw_address() + weight.in_host, 0, weight.size)
+        weight.in_host = None
+    for each in taken:
+        model.use(*each)
+    opener.join()
+    model.verify()
+    cuda.cuMemFreeHost(gate)
+
+
+@pytest.mark.parametrize("through_the_host", [False, True])
+def test_a_weight_may_be_refilled_from_a_file_with_no_tensor(network, stream, through_the_host):
+    model = streamed(network)
+    spare, source = host_buffer.HostBuffer(16 * MIB), model.weights[0]
+    for weight in model.weights[4:20:4]:
+        if (signature := model_vbar.vbar_fault(weight.triple)) is not None:
+            if through_the_host:
+                spare.read_file_slice(model.file, source.in_file, weight.size, 0, stream, weight.triple[1], 0)
+            else:
+                host_buffer.read_file_to_device(model.file, source.in_file, weight.size, stream, weight.triple[1], 0)
+            model_vbar.vbar_unpin(weight.triple)
+        weight.signature, weight.patch = signature, source.value - weight.value
+    model.passes(2)
+
+
+@pytest.mark.parametrize("is_pinned", [False, True])
+def test_memory_that_was_given_up_stays_free_when_streaming_stops(network, is_pinned):
+    model = streamed(network)
+    first, last = model.weights[0], model.weights[-1]
+    taken = model.take(first) if is_pinned else None
+    most = model.vbar.loaded_size() - 64 * MIB
+    model.vbar.set_watermark(64 * MIB) if is_pinned else model.vbar.free_memory(64 * MIB)
+    model.host.truncate(last.in_host)
+    last.in_host = None
+    if taken:
+        model.use(first, *taken)
+    model.passes(4)
+    assert model.vbar.loaded_size() <= most
+
+
+def test_a_dropped_model_needs_no_collection_to_give_its_memory_back(network, cuda):
+    model = streamed(network)
+    model.host = None
+    model.vbar = model_vbar.ModelVBAR(MIB, 0)
+    model.weights.clear()
+    assert model_vbar.vbars_analyze(0) == cuda.simulator["registered_bytes"] == 0
+
+
+@pytest.mark.parametrize("owner, name", [(_pager.Pager, "stop_streaming"), (vramp.HostBuffer, "unlock")])
+def test_an_interrupted_truncation_can_be_repeated(network, owner, name):
+    model = streamed(network)
+    with mock.patch.object(owner, name, side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        model.host.truncate(0)
+    model.host.truncate(0)
+    for weight in model.weights:
+        weight.in_host = None
+    model.passes(2)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
 import threading
@@ -30,6 +29,8 @@ class Pager:
         self._reachable_bytes = reachable_bytes
         self._may_stream = not is_writable and os.environ.get(STREAMING_VARIABLE) != "0"
         self._has_limit = False
+        # Memory that the client has taken away must stay free until this model's next turn.
+        self._is_held_back = False
         self._pins = 0
         self._patience = 1
         self._watch_afresh(self._patience)
@@ -74,7 +75,9 @@ class Pager:
 
     def _is_time_to_stream(self, span: Span) -> bool:
         seen = self._seen
-        if span not in seen or self._has_limit or self._faults < self._passes_to_wait * len(seen):
+        if self._has_limit or self._is_held_back:
+            return False
+        if span not in seen or self._faults < self._passes_to_wait * len(seen):
             return False
         is_whole = sum(each.size for each in seen) >= WHOLE_PASS * sum(each.size for each in self.allocations)
         return is_whole or self._faults >= MANY_REPEATS * len(seen)
@@ -88,24 +91,24 @@ class Pager:
             self.streaming = Streaming(self.region, spans, self.lock, self._source_changes)
         except (Unfit, vramp.Error) as error:
             _session.log.debug("a model that does not fit is not streamed: %s", error)
-        else:
-            _session.log.debug("streaming %d weights", len(spans))
+            return
+        _session.log.debug("streaming %d weights", len(spans))
+        # Until now, a finalizer or another thread could change one unnoticed.
+        if not self.streaming.are_sources_unchanged():
+            self.stop_streaming("a host copy has changed")
 
     def _acquire(self, streaming: Streaming, span: Span) -> int | None:
         try:
-            return streaming.acquire(span)
+            signature = streaming.acquire(span)
         except (Unfit, vramp.Error) as error:
             self._give_up(error)
             return None
+        # A finalizer may have stopped it meanwhile.
+        return signature if streaming.failure is None else None
 
     def _source_changes(self) -> None:
         with self.lock:
-            if self.streaming is not None:
-                if self._pins:
-                    # Beginning a capture has waited for the device already.
-                    with contextlib.suppress(Unfit):
-                        self.streaming.wait_for_the_device()
-                self.stop_streaming("a host copy is changing")
+            self.stop_streaming("a host copy is changing")
 
     def _give_up(self, reason: Exception) -> None:
         if self.streaming is not None and self.streaming.failure is None:
@@ -114,17 +117,27 @@ class Pager:
 
     def stop_streaming(self, reason: str) -> None:
         """Faults miss from now until the last pin has gone, and then the region serves them again."""
-        if self.streaming is None:
+        if (streaming := self.streaming) is None:
             return
-        self.streaming.failure = self.streaming.failure or reason
-        if not self._pins:
-            streaming, self.streaming = self.streaming, None
-            _session.log.debug("streaming has stopped: %s", streaming.failure)
+        streaming.failure = streaming.failure or reason
+        if self._pins:
+            streaming.finish_copies()
+            return
+        self.streaming = None
+        try:
             streaming.close()
-            self._watch_afresh(self._patience)
+        except vramp.Error as error:
+            if error.code != vramp.ErrorCode.IN_CALLBACK:
+                raise
+            # A finalizer has run inside a page-out callback. The next fault tries again.
+            self.streaming = streaming
+            return
+        _session.log.debug("streaming has stopped: %s", streaming.failure)
+        self._watch_afresh(self._patience)
 
     def prioritize(self) -> None:
         self.region.prioritize()
+        self._is_held_back = False
         self._watch_afresh(self._patience)
         if self.streaming is not None:
             try:
@@ -143,26 +156,29 @@ class Pager:
 
     def set_watermark(self, size: int) -> None:
         self.stop_streaming("the watermark was set")
-        self._watch_afresh(math.inf)
+        self._is_held_back = True
         self.region.set_watermark(size)
 
     def held_bytes(self) -> int:
         return self.region.stats().resident_bytes if self.streaming is None else self.streaming.held_bytes()
 
     def evict(self, size: int) -> int:
+        self._is_held_back = True
         if self.streaming is None:
-            # The memory must stay free until this model's next turn.
-            self._watch_afresh(math.inf)
             evicted, stats = self.region.evict(size), self.region.stats()
             if evicted < size:
                 # So that the pinned pages go too, once they are unpinned.
                 self.region.set_watermark(min(stats.watermark, stats.limit))
             return evicted
         held = self.held_bytes()
+        kept = max(held - size, 0)
         try:
-            self.streaming.model.set_budget(max(held - size, 0))
+            self.streaming.model.set_budget(kept)
         except vramp.Error:
             self.set_watermark(0)
+        else:
+            # For when the region takes over again.
+            self.region.set_watermark(min(self.region.stats().watermark, kept - kept % self.region.page_size))
         return max(held - self.held_bytes(), 0)
 
     def close(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import threading
 import weakref
@@ -25,7 +26,7 @@ class Unfit(Exception):
 
 
 def expect_write(address: int, size: int) -> None:
-    """A client takes a new tensor over a weight only to fill it."""
+    """Call before a range is filled. A client takes a new tensor over a weight only to fill it."""
     for reference in tuple(_running):
         if (streaming := reference()) is not None:
             streaming.expect_write(address, size)
@@ -75,17 +76,18 @@ class Streaming:
         self._groups: dict[Span, vramp.WeightGroup] = {}
         self._copies = [span.copy for span in spans if span.copy is not None]
         self.failure: str | None = None
+        self._are_copies_finished = False
         self.model = vramp.Model(region)
         try:
             for span, view in zip(spans, sources):
                 source = vramp.HostSource(address_of(view), view, may_lock=False)
                 self._groups[span] = self.model.group(self.model.declare(span.size, source, offset=span.offset))
             self.model.load(0)
+            for copy in self._copies:
+                copy.on_change = weakref.WeakMethod(on_change)
         except BaseException:
-            self.model.close()
+            self._let_go()
             raise
-        for copy in self._copies:
-            copy.on_change = weakref.WeakMethod(on_change)
         self._reference = weakref.ref(self, _running.remove)
         _running.append(self._reference)
 
@@ -122,7 +124,7 @@ class Streaming:
         with self._lock:
             span = self._by_address.get(address)
             if span is None or size > span.size:
-                self.failure = self.failure or "a tensor was made over a range that is not one weight"
+                self.failure = self.failure or "a range that is not one weight is being filled"
             elif span in self._unproven:
                 return
             else:
@@ -137,6 +139,14 @@ class Streaming:
             raise Unfit("a weight is being filled during a capture")
         _pytorch.synchronize(self._device)
 
+    def finish_copies(self) -> None:
+        """After a failure. A client that has seen a miss may give any host copy to another weight, unannounced."""
+        if not self._are_copies_finished:
+            # Beginning a capture has waited for the device already.
+            with contextlib.suppress(Unfit):
+                self.wait_for_the_device()
+            self._are_copies_finished = True
+
     def are_sources_locked(self) -> bool:
         return all((buffer := copy.buffer()) and buffer.is_locked(copy.offset, copy.size) for copy in self._copies)
 
@@ -144,10 +154,16 @@ class Streaming:
         stats = self.model.stats()
         return stats.resident_bytes + stats.ring_bytes
 
-    def close(self) -> None:
+    def are_sources_unchanged(self) -> bool:
+        return all(copy.is_valid for copy in self._copies)
+
+    def _let_go(self) -> None:
         self.model.close()
         for copy in self._copies:
             copy.on_change = None
+
+    def close(self) -> None:
+        self._let_go()
         if self._reference in _running:
             _running.remove(self._reference)
         del self._reference

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import bisect
 import ctypes
 import os
 import weakref
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING
 import vramp
 from vramp._arguments import descriptor_number
 
-from . import _pytorch, _session
+from . import _pytorch, _session, _streaming
 from ._copies import Copies
 
 if TYPE_CHECKING:
@@ -77,10 +78,10 @@ class HostBuffer:
         if not 0 <= size < self.size:
             raise RuntimeError(f"a HostBuffer of {self.size} bytes cannot be truncated to {size}")
         self._copies.forget(size, self.size)
-        while self._parts and self._parts[-1] >= size:
-            start = self._parts.pop()
-            if do_unregister:
-                _unlock_if_locked(self._memory(), start)
+        kept = bisect.bisect_left(self._parts, size)
+        if do_unregister:
+            _unlock(self._memory(), sorted({size, *self._parts[kept:]}))
+        del self._parts[kept:]
         self._memory().resize(size)
         self.size = size
 
@@ -109,6 +110,7 @@ class HostBuffer:
         if not device_ptr:
             vramp.read_descriptor(file_obj, view, offset=file_offset)
             return
+        _streaming.expect_write(device_ptr, size)
         with _pytorch.default_stream_of(device, stream):
             for done in range(0, size, UPLOAD_STEP):
                 step = view[done : done + UPLOAD_STEP]
@@ -116,17 +118,19 @@ class HostBuffer:
                 vramp.upload(device_ptr + done, step, stream=stream or 0)
 
 
-def _unlock_if_locked(memory: vramp.HostBuffer, offset: int) -> None:
-    if memory.is_locked(offset, 1):
-        memory.unlock(offset)
+def _unlock(memory: vramp.HostBuffer, starts: list[int]) -> None:
+    """Undoes the registrations that begin there. The driver refuses an offset that is inside one."""
+    for start in starts:
+        try:
+            if memory.is_locked(start, 1):
+                memory.unlock(start)
+        except vramp.Error as error:
+            _session.log.debug("%s", error)
 
 
 def _unlock_at_the_end(memory: vramp.HostBuffer, parts: list[int], process: int) -> None:
-    for start in parts if os.getpid() == process else ():
-        try:
-            _unlock_if_locked(memory, start)
-        except vramp.Error as error:
-            _session.log.debug("%s", error)
+    if os.getpid() == process:
+        _unlock(memory, parts)
 
 
 def read_file_to_device(
@@ -138,6 +142,8 @@ def read_file_to_device(
     device: int,
     mark_cold: bool = True,
 ) -> None:
+    if size:
+        _streaming.expect_write(device_ptr, size)
     with _pytorch.default_stream_of(device, stream):
         vramp.upload_from_descriptor(file_obj, device_ptr, size, offset=file_offset, stream=stream or 0)
 
