@@ -70,7 +70,10 @@ class Engine {
         model_.reset(model);
         for (Layer &layer : layers_) {
             for (Tensor &tensor : layer) {
-                const vramp_source_t source = {sizeof source, nullptr, path, tensor.offset};
+                vramp_source_t source = {};
+                source.struct_size = sizeof source;
+                source.path = path;
+                source.file_offset = tensor.offset;
                 check(vramp_model_declare(model, tensor.size, &source, tensor.offset, &tensor.weight, &tensor.address));
             }
         }

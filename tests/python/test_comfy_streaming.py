@@ -329,3 +329,11 @@ def test_an_interrupted_truncation_can_be_repeated(network, owner, name):
     for weight in model.weights:
         weight.in_host = None
     model.passes(2)
+
+
+def test_a_pin_that_keeps_a_stopped_model_from_paging_is_reported(network, caplog):
+    model = streamed(network)
+    model.take(model.weights[0])
+    model.vbar.set_watermark(CAP)
+    model.vbar.prioritize()
+    assert "1 of its weights were left pinned" in caplog.text and model.passes(1)[1] == len(SIZES)

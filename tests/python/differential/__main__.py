@@ -10,7 +10,7 @@ from .world import Kind, World
 TOPICS = (allocation, capture, contexts, mapping, pointers, pools, work)
 WEIGHTS = {action: weight for topic in TOPICS for action, weight in topic.ACTIONS.items()}
 MOST_DEVICES = 2
-OPTIONAL = ["free_pooled_at_once", "outlive_a_graph", *(action.__name__ for action in WEIGHTS)]
+OPTIONAL = ["free_pooled_at_once", "free_plain_in_order", "outlive_a_graph", *(action.__name__ for action in WEIGHTS)]
 
 
 def plan(world, steps, renew_contexts):

@@ -68,7 +68,8 @@ def free(world):
 
 
 def free_ordered(world):
-    if not (block := world.pick(block for block in world.blocks if block.kind is not Kind.MAPPED)):
+    kinds = {Kind.POOLED, Kind.FROM_GRAPH} if "free_plain_in_order" in world.left_out else set(Kind) - {Kind.MAPPED}
+    if not (block := world.pick(block for block in world.blocks if block.kind in kinds)):
         return
     world.sample(block, world.pick(world.streams(block)))
     streams = world.streams() if block.kind is Kind.POOLED else block.context.streams

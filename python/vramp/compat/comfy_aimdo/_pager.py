@@ -139,6 +139,9 @@ class Pager:
         self.region.prioritize()
         self._is_held_back = False
         self._watch_afresh(self._patience)
+        if self.streaming is not None and self.streaming.failure is not None and self._pins:
+            advice = f"load the model again, or set {STREAMING_VARIABLE}=0"
+            _session.log.warning("a model is slow because %d of its weights were left pinned; %s", self._pins, advice)
         if self.streaming is not None:
             try:
                 if not self.streaming.are_sources_locked():
