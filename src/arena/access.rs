@@ -6,7 +6,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::Arena;
-use crate::driver::{DriverResult, Grant};
+use crate::driver::{DriverResult, Grant, twice};
 
 /// What a mapping stands in for, which decides who may touch it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,7 +60,7 @@ impl Arena {
         let affected = self.access.mapped.iter().filter(|(_, (_, held))| held.list() == usage.list());
         let apply = |(start, (end, _)): (&usize, &(usize, Usage))| {
             let set = || self.driver.set_access(*start, end - start, &changes);
-            set().or_else(|_| set())
+            twice(set)
         };
         let applied = if changes.is_empty() { Ok(()) } else { affected.map(apply).fold(Ok(()), Result::and) };
         applied.inspect_err(|_| self.access.in_doubt[usage.list()] = changes)

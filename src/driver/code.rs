@@ -42,3 +42,8 @@ impl From<DriverError> for Error {
         ErrorKind::Driver.because(error.to_string())
     }
 }
+
+/// For a call whose failure would leave something half done, so that one failure is not taken as final.
+pub fn twice<T, E>(mut call: impl FnMut() -> Result<T, E>) -> Result<T, E> {
+    call().or_else(|_| call())
+}

@@ -3,7 +3,7 @@
 use cudarc::driver::sys::CUdevice_attribute;
 
 use super::table::call;
-use super::{Context, Driver, DriverResult, Ordinal, PageFeatures};
+use super::{Context, Driver, DriverResult, Ordinal, PageFeatures, twice};
 
 impl Driver {
     pub fn device_count(&self) -> DriverResult<usize> {
@@ -57,7 +57,7 @@ impl Driver {
         let (mut flags, mut active) = (0, 0);
         // SAFETY: the outputs are live locals.
         let mut ask = || unsafe { call!(self.table.primary_state, device, &mut flags, &mut active) };
-        ask().or_else(|_| ask())?;
+        twice(ask)?;
         Ok(active != 0)
     }
 
@@ -67,10 +67,10 @@ impl Driver {
         self.primary_is_active(device).ok().filter(|active| *active)?;
         // SAFETY: the output is a live local.
         let mut retain = || unsafe { call!(self.table.primary_retain, &mut context, device) };
-        retain().or_else(|_| retain()).ok()?;
+        twice(retain).ok()?;
         // SAFETY: it only undoes the retain.
         let release = || unsafe { call!(self.table.primary_release, device) };
-        let _ = release().or_else(|_| release());
+        let _ = twice(release);
         Some(context)
     }
 
@@ -85,7 +85,7 @@ impl Driver {
         // SAFETY: the output is a live temporary.
         let pop = || unsafe { call!(self.table.context_pop, &mut Context::default()) };
         // The host's context must come back, so one failure is not taken as final.
-        pop().or_else(|_| pop())?;
+        twice(pop)?;
         result
     }
 
@@ -98,7 +98,7 @@ impl Driver {
         unsafe { call!(self.table.alloc, &mut address, WHOLE_PAGE) }?;
         // SAFETY: the block was made above.
         let free = || unsafe { call!(self.table.free, address) };
-        free().or_else(|_| free())
+        twice(free)
     }
 
     /// Waits for the current context. It destroys any capture under way there.

@@ -15,7 +15,7 @@ mod streams;
 pub mod table;
 
 pub use client::{Client, HostBuffer};
-pub use code::{Code, DriverError, DriverResult};
+pub use code::{Code, DriverError, DriverResult, twice};
 pub use copies::StagingBuffer;
 pub use host::{AppendOnlyBuffer, HostBytes, HostRange, SharedMemory};
 pub use memory::{Grant, IpcHandle, Location, MemoryInfo, PageFeatures};

@@ -3,7 +3,7 @@
 use cudarc::driver::sys::CUmemPool_attribute;
 
 use super::table::call;
-use super::{Driver, DriverResult, Grant, Location, Ordinal, Pool, Stream};
+use super::{Driver, DriverResult, Grant, Location, Ordinal, Pool, Stream, twice};
 
 /// The pool attributes that count bytes. Each is a 64-bit integer.
 #[repr(u32)]
@@ -44,7 +44,7 @@ impl Driver {
         let device = self.device_holding(address);
         // SAFETY: the block was made above.
         let free = || unsafe { call!(self.table.free_async, address, stream) };
-        free().or_else(|_| free()).and(device)
+        twice(free).and(device)
     }
 
     pub fn default_pool(&self, device: Ordinal) -> DriverResult<Pool> {

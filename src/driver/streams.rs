@@ -3,7 +3,7 @@
 use cudarc::driver::sys::{CUevent_flags, CUstreamCaptureMode};
 
 use super::table::call;
-use super::{Code, Context, Driver, DriverResult, Event, Stream};
+use super::{Code, Context, Driver, DriverResult, Event, Stream, twice};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CaptureStatus {
@@ -39,7 +39,7 @@ impl Driver {
         exchange()?;
         let result = work();
         // The host's mode must come back, so one failure is not taken as final.
-        exchange().or_else(|_| exchange())?;
+        twice(exchange)?;
         result
     }
 

@@ -8,7 +8,7 @@ use super::device::{Locked, State};
 use super::reclaim::{Failure, Requester};
 use super::{Answer, Runtime};
 use crate::arena::{Claim, Need};
-use crate::driver::{CaptureStatus, Code, Context, DriverResult, Ordinal, Pool, Stream};
+use crate::driver::{CaptureStatus, Code, Context, DriverResult, Ordinal, Pool, Stream, twice};
 use crate::heap::{ALIGNMENT, LARGEST_SMALL_BLOCK};
 use crate::size::MIB;
 
@@ -96,7 +96,7 @@ impl Runtime {
 impl Locked<'_> {
     pub fn note_current_pool(&mut self) {
         let (device, ask) = (self.device, || self.device.driver.current_pool(self.device.ordinal));
-        self.chosen_pool = ask().or_else(|_| ask()).ok().filter(|pool| Some(*pool) != device.default_pool);
+        self.chosen_pool = twice(ask).ok().filter(|pool| Some(*pool) != device.default_pool);
     }
 
     #[cold]

@@ -5,7 +5,7 @@ use std::cell::Cell;
 use super::Runtime;
 use super::device::Locked;
 use crate::arena::{Lane, StreamKey};
-use crate::driver::{CaptureStatus, Context, Stream};
+use crate::driver::{CaptureStatus, Context, Stream, twice};
 use crate::error::{ErrorKind, Result};
 use crate::sync;
 
@@ -64,7 +64,7 @@ impl Runtime {
     fn enter_afresh(&self, stream: Stream) -> Option<OnStream<'_>> {
         // A free of vramp's memory cannot be left to the driver, so one failure is not taken as final.
         let find = || self.key_of(stream).and_then(|key| Ok((key, self.device_of(key.context)?)));
-        let (key, device) = find().or_else(|_| find()).ok()?;
+        let (key, device) = twice(find).ok()?;
         let mut state = device.lock();
         let is_unaccounted = state.arena.timeline.find(key).is_none() && !state.arena.timeline.is_capturing();
         if is_unaccounted && self.driver.capture_status(stream) == CaptureStatus::Active {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use crate::driver::{Context, Driver, HostRange};
+use crate::driver::{Context, Driver, HostRange, twice};
 use crate::size::Bytes;
 use crate::sync::{self, Mutex, RwLock};
 
@@ -233,7 +233,7 @@ impl Locks {
         let Range { start, end } = range.addresses();
         if owner.goes_on() {
             let unregister = || driver.within(owner.context, || driver.relaxed(|| driver.unregister(&range)));
-            if let Err(error) = unregister().or_else(|_| unregister()) {
+            if let Err(error) = twice(unregister) {
                 tracing::warn!(size = %Bytes(end - start), %error, "host memory stays page-locked");
                 // New memory at these addresses would be mistaken for the old pages.
                 return std::mem::forget(range);
