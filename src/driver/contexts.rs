@@ -56,7 +56,7 @@ impl Driver {
     pub fn primary_is_active(&self, device: Ordinal) -> DriverResult<bool> {
         let (mut flags, mut active) = (0, 0);
         // SAFETY: the outputs are live locals.
-        let mut ask = || unsafe { call!(self.table.primary_state, device, &mut flags, &mut active) };
+        let ask = || unsafe { call!(self.table.primary_state, device, &mut flags, &mut active) };
         twice(ask)?;
         Ok(active != 0)
     }
@@ -66,7 +66,7 @@ impl Driver {
         let mut context = Context::default();
         self.primary_is_active(device).ok().filter(|active| *active)?;
         // SAFETY: the output is a live local.
-        let mut retain = || unsafe { call!(self.table.primary_retain, &mut context, device) };
+        let retain = || unsafe { call!(self.table.primary_retain, &mut context, device) };
         twice(retain).ok()?;
         // SAFETY: it only undoes the retain.
         let release = || unsafe { call!(self.table.primary_release, device) };
