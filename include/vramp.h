@@ -128,6 +128,14 @@ typedef enum vramp_error_t {
      * A file is missing, short, changed, replaced, unreadable or unwritable. The message has its name and the offset.
      */
     VRAMP_ERROR_FILE = 17,
+    /**
+     * The host budget has no room.
+     */
+    VRAMP_ERROR_OUT_OF_HOST_MEMORY = 18,
+    /**
+     * The call needs device memory, and `vramp_sleep` has given it all back.
+     */
+    VRAMP_ERROR_ASLEEP = 19,
 } vramp_error_t;
 
 /**
@@ -144,6 +152,11 @@ typedef struct vramp_graph_t vramp_graph_t;
  * Host memory that grows and shrinks at a fixed address, and whose parts can be page-locked.
  */
 typedef struct vramp_host_buffer_t vramp_host_buffer_t;
+
+/**
+ * A registered callback.
+ */
+typedef struct vramp_listener_t vramp_listener_t;
 
 /**
  * Read-only weights with sources. vramp keeps resident as many as fit, and streams the rest ahead of their use.
@@ -221,6 +234,21 @@ typedef struct vramp_graph_stats_t {
     size_t depth;
 } vramp_graph_stats_t;
 
+/**
+ * A region or a model that has lost weights. The other of the two is null.
+ */
+typedef struct vramp_drop_t {
+    struct vramp_region_t *region;
+    struct vramp_model_t *model;
+    size_t bytes;
+} vramp_drop_t;
+
+/**
+ * Receives one batch, which lasts until it returns. It runs with no lock held and may call anything: at the end of a
+ * call to vramp, or else within a second on vramp's own thread. It never runs inside the program's allocation calls.
+ */
+typedef void (*vramp_on_drop_t)(void *user_data, const struct vramp_drop_t *drops, size_t count);
+
 typedef struct vramp_model_options_t {
     /**
      * Set this to the size of the struct.
@@ -296,6 +324,10 @@ typedef struct vramp_estimate_t {
      * One pass, once the resident weights are loaded.
      */
     uint64_t pass_ns;
+    /**
+     * The part of `page_cache_bytes` that will not stay in RAM. Reading it counts towards `pass_ns`.
+     */
+    size_t storage_bytes;
 } vramp_estimate_t;
 
 /**
@@ -369,6 +401,10 @@ typedef struct vramp_settings_t {
      * What is kept free on the device for other programs.
      */
     const char *headroom;
+    /**
+     * The most host memory that vramp may lock or fill. "0" is the default, three quarters of what is available.
+     */
+    const char *max_host;
 } vramp_settings_t;
 
 /**
@@ -463,6 +499,30 @@ typedef struct vramp_stats_t {
      * Unmaps and releases that the driver refused. Their pages are set aside and tried again.
      */
     uint64_t failed_releases;
+    /**
+     * Host memory under live allocations that did not fit.
+     */
+    size_t spilled_bytes;
+    /**
+     * Allocations that got any.
+     */
+    uint64_t spills;
+    /**
+     * Device memory whose bytes are on the host until `vramp_wake`.
+     */
+    size_t sleeping_bytes;
+    /**
+     * What the process has in its host budget, for all devices together.
+     */
+    size_t host_bytes;
+    /**
+     * The host budget now.
+     */
+    size_t max_host_bytes;
+    /**
+     * File bytes that the process has read and kept out of the page cache, for want of host memory.
+     */
+    size_t uncached_bytes;
 } vramp_stats_t;
 
 /**
@@ -626,6 +686,16 @@ enum vramp_error_t vramp_host_buffer_is_locked(struct vramp_host_buffer_t *host_
 enum vramp_error_t vramp_host_buffer_destroy(struct vramp_host_buffer_t *host_buffer);
 
 /**
+ * There may be 1,024 listeners at most.
+ */
+enum vramp_error_t vramp_listener_create(vramp_on_drop_t on_drop, void *user_data, struct vramp_listener_t **listener);
+
+/**
+ * No call begins afterwards. It waits for those under way, unless it is called from a listener.
+ */
+enum vramp_error_t vramp_listener_destroy(struct vramp_listener_t *listener);
+
+/**
  * Reserves `capacity` bytes of addresses and no memory. `options` may be null.
  */
 enum vramp_error_t vramp_model_create(int device,
@@ -742,6 +812,19 @@ enum vramp_error_t vramp_stats(int device, struct vramp_stats_t *stats);
  * Returns all idle memory to the driver, on every device, after waiting for the frees that are still queued.
  */
 enum vramp_error_t vramp_trim(void);
+
+/**
+ * Gives all of vramp's device memory back, on every device. Queue no work from now until `vramp_wake`.
+ *
+ * Weights that can be loaded again are dropped, and the rest is kept on the host. Meanwhile frees work, and whatever
+ * needs memory fails. After a failure, some devices may be asleep; call it again, or wake them.
+ */
+enum vramp_error_t vramp_sleep(void);
+
+/**
+ * Restores the memory at the same addresses. A device that has no room stays asleep, and the call can be repeated.
+ */
+enum vramp_error_t vramp_wake(void);
 
 /**
  * Reserves `size` bytes of addresses and no memory. The new region has the highest priority. `options` may be null.

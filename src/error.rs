@@ -19,6 +19,8 @@ pub enum ErrorKind {
     Timeout,
     Internal,
     File,
+    OutOfHostMemory,
+    Asleep,
 }
 
 #[derive(Clone, Debug, thiserror::Error)]

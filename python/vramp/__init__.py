@@ -6,8 +6,9 @@ Importing this package loads nothing. The first call loads the library, which at
 from ._errors import Error, ErrorCode
 from ._graph import MallocGraph
 from ._host_buffer import HostBuffer
+from ._listener import Drop, Listener, on_drop
 from ._model import FileSource, HostSource, Model, Weight, WeightGroup
-from ._process import init, stats, trim, version
+from ._process import init, sleep, stats, trim, version, wake
 from ._region import PageFlags, Region
 from ._scratch import ScratchBuffer
 from ._stats import Estimate, GraphStats, ModelStats, RegionStats, Stats
@@ -26,6 +27,7 @@ from ._view import DeviceView
 
 __all__ = [
     "DeviceView",
+    "Drop",
     "Error",
     "ErrorCode",
     "Estimate",
@@ -34,6 +36,7 @@ __all__ = [
     "GraphStats",
     "HostBuffer",
     "HostSource",
+    "Listener",
     "MallocGraph",
     "Model",
     "ModelStats",
@@ -49,11 +52,14 @@ __all__ = [
     "download_to_descriptor",
     "download_to_file",
     "init",
+    "on_drop",
     "read_descriptor",
     "release_staging",
+    "sleep",
     "stats",
     "trim",
     "upload",
     "upload_from_descriptor",
     "version",
+    "wake",
 ]

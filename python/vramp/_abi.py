@@ -13,7 +13,7 @@ PageOutFunction = ctypes.CFUNCTYPE(None, c_void_p, c_size_t, c_size_t, POINTER(c
 
 
 class Settings(Structure):
-    _fields_ = (("struct_size", c_size_t), ("max_vram", c_char_p), ("headroom", c_char_p))
+    _fields_ = (("struct_size", c_size_t), ("max_vram", c_char_p), ("headroom", c_char_p), ("max_host", c_char_p))
 
 
 class RegionOptions(Structure):
@@ -40,6 +40,12 @@ class Source(Structure):
     )
 
 
+class Drop(Structure):
+    _fields_ = (("region", c_void_p), ("model", c_void_p), ("bytes", c_size_t))
+
+
+OnDropFunction = ctypes.CFUNCTYPE(None, c_void_p, POINTER(Drop), c_size_t)
+
 TEXT_FUNCTIONS = ("vramp_last_error", "vramp_version")
 
 # The parameters of the functions that return a `vramp_error_t`.
@@ -47,6 +53,10 @@ PARAMETERS: dict[str, tuple[type, ...]] = {
     "vramp_init": (POINTER(Settings),),
     "vramp_stats": (c_int, c_void_p),
     "vramp_trim": (),
+    "vramp_sleep": (),
+    "vramp_wake": (),
+    "vramp_listener_create": (OnDropFunction, c_void_p, POINTER(c_void_p)),
+    "vramp_listener_destroy": (c_void_p,),
     "vramp_region_create": (c_int, c_size_t, POINTER(RegionOptions), POINTER(c_void_p)),
     "vramp_region_destroy": (c_void_p,),
     "vramp_region_fault": (c_void_p, c_size_t, c_size_t, POINTER(c_uint64)),

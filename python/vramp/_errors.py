@@ -26,6 +26,8 @@ class ErrorCode(enum.IntEnum):
     TIMEOUT = 15
     INTERNAL = 16
     FILE = 17
+    OUT_OF_HOST_MEMORY = 18
+    ASLEEP = 19
 
     @classmethod
     def _missing_(cls, value: object) -> ErrorCode | None:

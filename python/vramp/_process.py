@@ -1,4 +1,4 @@
-"""What concerns the whole process: attaching, settings and statistics."""
+"""What concerns the whole process: attaching, settings, statistics and sleep."""
 
 import ctypes
 
@@ -9,20 +9,26 @@ from ._library import caused_by, check, library, take_callback_exception
 from ._stats import Stats
 
 
-def init(*, max_vram: int | str | None = None, headroom: int | str | None = None) -> None:
+def init(
+    *, max_vram: int | str | None = None, headroom: int | str | None = None, max_host: int | str | None = None
+) -> None:
     """Attaches vramp to this process, and changes the settings given. It may be repeated, and does not start CUDA.
 
-    A size is a number of bytes, or text such as "8G", "80%" or "0=8G,1=20G". A `max_vram` of 0 removes the cap.
+    A size is a number of bytes, or text such as "8G", "80%" or "0=8G,1=20G". A `max_vram` of 0 removes the cap,
+    and a `max_host` of 0 restores the default.
 
     If PyTorch is not imported yet and its allocator is not configured, this selects `backend:cudaMallocAsync`,
     which a `MallocGraph` needs.
     """
-    configure(max_vram, headroom)
+    configure(max_vram, headroom, max_host)
     _pytorch.prefer_stream_ordered_allocator()
 
 
-def configure(max_vram: int | str | None = None, headroom: int | str | None = None) -> None:
-    settings = _abi.Settings(ctypes.sizeof(_abi.Settings), _text(max_vram, "max_vram"), _text(headroom, "headroom"))
+def configure(
+    max_vram: int | str | None = None, headroom: int | str | None = None, max_host: int | str | None = None
+) -> None:
+    sizes = _text(max_vram, "max_vram"), _text(headroom, "headroom"), _text(max_host, "max_host")
+    settings = _abi.Settings(ctypes.sizeof(_abi.Settings), *sizes)
     take_callback_exception()
     check(library().vramp_init(settings))
     # A lower cap evicts as far as it can, and to the library that is success.
@@ -45,6 +51,19 @@ def stats(device: int = 0) -> Stats:
 def trim() -> None:
     """Returns all idle memory to the driver, on every device."""
     check(library().vramp_trim())
+
+
+def sleep() -> None:
+    """Gives all of vramp's device memory back, on every device. Queue no work from now until `wake()`.
+
+    Weights that can be loaded again are dropped, and the rest is kept on the host.
+    """
+    check(library().vramp_sleep())
+
+
+def wake() -> None:
+    """Restores the memory at the same addresses. A device that has no room stays asleep, and this can be repeated."""
+    check(library().vramp_wake())
 
 
 def version() -> str:

@@ -14,6 +14,7 @@ AnyResource = TypeVar("AnyResource", bound="Resource")
 
 # Collected during a page-out callback, where regions cannot be destroyed.
 _postponed: list[tuple[Destroy, ctypes.c_void_p, int]] = []
+_by_handle: "weakref.WeakValueDictionary[int | None, Resource]" = weakref.WeakValueDictionary()
 
 
 class Resource:
@@ -26,6 +27,7 @@ class Resource:
         # Otherwise the driver takes everything back at exit, without waiting for queued work.
         self._finalizer.atexit = destroy_at_exit
         self._closed = False
+        _by_handle[handle.value] = self
 
     @property
     def closed(self) -> bool:
@@ -46,6 +48,10 @@ class Resource:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"a {type(self).__name__} cannot be copied or pickled")
+
+
+def owner_of(handle: int | None) -> Resource | None:
+    return _by_handle.get(handle)
 
 
 def _destroy_collected(destroy: Destroy, handle: ctypes.c_void_p, owner: int) -> None:

@@ -42,6 +42,12 @@ class Stats:
     unmaps: int
     retries: int
     failed_releases: int
+    spilled_bytes: int
+    spills: int
+    sleeping_bytes: int
+    host_bytes: int
+    max_host_bytes: int
+    uncached_bytes: int
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -108,6 +114,7 @@ class Estimate:
     host_bytes: int
     page_cache_bytes: int
     pass_ns: int
+    storage_bytes: int
 
     @property
     def seconds(self) -> float:

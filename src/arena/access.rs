@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::Arena;
+use super::{Arena, PageId};
 use crate::driver::{DriverResult, Grant, twice};
 
 /// What a mapping stands in for, which decides who may touch it.
@@ -25,18 +25,30 @@ impl Usage {
     }
 }
 
+#[derive(Clone, Copy)]
+pub(super) struct Mapping {
+    pub end: usize,
+    pub usage: Usage,
+    pub page: PageId,
+    /// The driver does not have it, since the device is asleep.
+    pub is_dormant: bool,
+}
+
 #[derive(Default)]
 pub(super) struct Access {
     peers: [Vec<Grant>; 2],
     /// Grants that some mappings may lack, or still have, because a change failed.
     in_doubt: [Vec<Grant>; 2],
-    /// Every accessible mapping by its start, with its end.
-    mapped: BTreeMap<usize, (usize, Usage)>,
+    /// Every accessible mapping by its start.
+    pub mapped: BTreeMap<usize, Mapping>,
 }
 
 impl Access {
-    pub fn note_mapped(&mut self, ranges: &[Range<usize>], usage: Usage) {
-        self.mapped.extend(ranges.iter().map(|range| (range.start, (range.end, usage))));
+    pub fn note_mapped(&mut self, ranges: &[Range<usize>], pages: &[PageId], usage: Usage) {
+        let mapping = |(range, &page): (&Range<usize>, _)| {
+            (range.start, Mapping { end: range.end, usage, page, is_dormant: false })
+        };
+        self.mapped.extend(ranges.iter().zip(pages).map(mapping));
     }
 
     pub fn note_unmapped(&mut self, range: Range<usize>) {
@@ -57,11 +69,10 @@ impl Arena {
         let gone = old.iter().chain(&in_doubt).filter(|old| peers.iter().all(|new| new.location != old.location));
         let added = peers.iter().filter(|new| !old.contains(new)).copied();
         let changes: Vec<_> = gone.map(|grant| grant.revoked()).chain(added).collect();
-        let affected = self.access.mapped.iter().filter(|(_, (_, held))| held.list() == usage.list());
-        let apply = |(start, (end, _)): (&usize, &(usize, Usage))| {
-            let set = || self.driver.set_access(*start, end - start, &changes);
-            twice(set)
-        };
+        let affected =
+            self.access.mapped.iter().filter(|(_, held)| held.usage.list() == usage.list() && !held.is_dormant);
+        let apply =
+            |(start, held): (&usize, &Mapping)| twice(|| self.driver.set_access(*start, held.end - start, &changes));
         let applied = if changes.is_empty() { Ok(()) } else { affected.map(apply).fold(Ok(()), Result::and) };
         applied.inspect_err(|_| self.access.in_doubt[usage.list()] = changes)
     }

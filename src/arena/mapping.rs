@@ -97,11 +97,11 @@ impl Arena {
             let (start, end) = (run[0].start, run[run.len() - 1].end);
             self.persist(|| driver.set_access(start, end - start, &grants))?;
         }
-        self.access.note_mapped(ranges, usage);
+        self.access.note_mapped(ranges, pages, usage);
         Ok(())
     }
 
-    fn persist(&mut self, call: impl Fn() -> DriverResult) -> DriverResult {
+    pub(super) fn persist(&mut self, call: impl Fn() -> DriverResult) -> DriverResult {
         for pause in BACK_OFF {
             match call() {
                 Err(DriverError { code: Code::NOT_READY, .. }) => self.counts.retries += 1,
@@ -135,7 +135,12 @@ impl Arena {
     }
 
     fn unmap(&mut self, start: usize, retired: &Retired) -> bool {
-        if self.driver.unmap(start, retired.size).is_err() {
+        let unmapped = if self.asleep {
+            self.unmap_what_is_awake(start..start + retired.size)
+        } else {
+            self.driver.unmap(start, retired.size)
+        };
+        if unmapped.is_err() {
             self.counts.failed_releases += 1;
             return false;
         }
@@ -143,6 +148,14 @@ impl Arena {
         retired.pages.iter().for_each(|page| self.pages[page.0].mappings -= 1);
         self.counts.unmaps += retired.pages.len() as u64;
         true
+    }
+
+    fn unmap_what_is_awake(&mut self, range: Range<usize>) -> DriverResult {
+        for (start, mapping) in self.access.mapped.range_mut(range).filter(|(_, mapping)| !mapping.is_dormant) {
+            self.driver.unmap(*start, mapping.end - start)?;
+            mapping.is_dormant = true;
+        }
+        Ok(())
     }
 
     /// Removes the retired mappings whose last use has ended.

@@ -7,10 +7,12 @@ mod access;
 mod addresses;
 mod driver_pools;
 mod holes;
+mod host;
 mod ledger;
 mod mapping;
 mod pages;
 mod sharing;
+mod sleep;
 mod timeline;
 mod trial;
 
@@ -22,10 +24,13 @@ use slab::Slab;
 
 pub use access::Usage;
 pub use holes::Holes;
+pub use host::{HostBudget, HostCharge, HostShortage, HostUse};
 pub use ledger::{Ledger, Limits, Room};
+pub use sleep::Saved;
 pub use timeline::{CaptureId, Lane, Mark, Marks, Progress, QueueId, StreamKey, Timeline};
 
 use crate::driver::{Context, Driver, DriverError, MemoryInfo, Ordinal, PageFeatures, Pool};
+use crate::os::host_memory::Reading;
 use crate::size::MIB;
 use access::Access;
 use addresses::AddressSpace;
@@ -43,6 +48,7 @@ pub struct PageId(usize);
 #[derive(Clone, Debug)]
 pub enum Need {
     Memory(Shortfall),
+    HostMemory(HostShortage),
     /// The memory or the addresses are there, but queued work still uses them.
     Completion(Marks),
     Addresses(DriverError),
@@ -67,6 +73,8 @@ pub struct Claim {
     pub keep_headroom: bool,
     /// Whether pages that queued work still uses count as memory on its way.
     pub can_wait: bool,
+    /// Asks for host memory in place of the device's.
+    pub on_host: bool,
 }
 
 /// Calls that changed the device's memory map.
@@ -103,10 +111,29 @@ pub struct Arena {
     driver_pools: Vec<Pool>,
     driver_frees: Marks,
     short: bool,
+    host: HostBudget,
+    /// The device's memory is the host's.
+    pub is_unified: bool,
+    asleep: bool,
+}
+
+/// The driver's figure for unified memory leaves out the file cache, which gives way, and knows no container.
+fn free_memory(info: MemoryInfo, shared_with: Option<&HostBudget>) -> usize {
+    let correct = |host: Reading| (info.free + host.cache).min(host.in_container).min(info.total);
+    shared_with.map_or(info.free, |host| correct(host.reading()))
 }
 
 impl Arena {
-    pub fn new(driver: &'static Driver, device: Ordinal, context: Context, info: MemoryInfo, limits: Limits) -> Self {
+    pub fn new(
+        driver: &'static Driver,
+        device: Ordinal,
+        context: Context,
+        info: MemoryInfo,
+        limits: Limits,
+        host: HostBudget,
+    ) -> Self {
+        let is_unified = driver.is_integrated(device);
+        let info = MemoryInfo { free: free_memory(info, is_unified.then_some(&host)), ..info };
         let small_page = SMALL_PAGE.next_multiple_of(driver.granularity(device).unwrap_or(SMALL_PAGE).max(1));
         Self {
             driver,
@@ -127,6 +154,9 @@ impl Arena {
             driver_frees: Marks::default(),
             plain_features: PageFeatures::default(),
             short: false,
+            host,
+            is_unified,
+            asleep: false,
         }
     }
 
@@ -171,11 +201,15 @@ impl Arena {
         let driver = self.driver;
         let context = self.contexts.iter().find(|context| !self.timeline.is_closing(**context));
         if let Some(Ok(info)) = context.map(|context| driver.within(*context, || driver.memory_info())) {
-            self.ledger.observe(info.free, Instant::now());
+            self.ledger.observe(self.free_memory(info), Instant::now());
         }
         let room = self.ledger.room();
         self.short = room.soft < (self.ledger.budget() / 4).cast_signed();
         room
+    }
+
+    pub fn free_memory(&self, info: MemoryInfo) -> usize {
+        free_memory(info, self.is_unified.then_some(&self.host))
     }
 
     pub fn reserved_addresses(&self) -> usize {

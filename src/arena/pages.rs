@@ -2,8 +2,12 @@
 
 use std::time::Instant;
 
-use super::{Arena, Claim, Marks, Need, PageId, Shortfall, Usage};
+use super::{Arena, Claim, HostCharge, HostUse, Marks, Need, PageId, Shortfall, Usage};
 use crate::driver::{Code, MemoryHandle, PageFeatures, Pool};
+use crate::size::GIB;
+
+/// A host page takes hundreds of times longer to make than one on the device, so this much of them is kept.
+const MOST_POOLED_ON_HOST: usize = GIB;
 
 /// Pages of one kind can stand in for each other.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -23,17 +27,31 @@ pub(super) struct Page {
     pub mappings: u32,
     /// The work of earlier owners.
     pub last_use: Marks,
+    pub on_host: Option<HostCharge>,
+    /// During a sleep: where its bytes are, and whether the handle has gone back to the driver.
+    pub saved_at: Option<usize>,
+    pub is_released: bool,
 }
 
 impl Page {
     pub fn new(handle: MemoryHandle, kind: PageKind) -> Self {
-        Self { handle, kind, charge: kind.size, shared: false, mappings: 0, last_use: Marks::default() }
+        Self {
+            handle,
+            kind,
+            charge: kind.size,
+            shared: false,
+            mappings: 0,
+            last_use: Marks::default(),
+            on_host: None,
+            saved_at: None,
+            is_released: false,
+        }
     }
 }
 
 impl Arena {
     pub fn has_pooled_pages(&self) -> bool {
-        self.pool.values().any(|pages| !pages.is_empty())
+        self.pool.iter().any(|(kind, pages)| !kind.features.on_host && !pages.is_empty())
     }
 
     pub fn pooled_bytes(&self) -> usize {
@@ -43,14 +61,16 @@ impl Arena {
     /// Takes a page of each size, from the pool where it can and from the driver otherwise.
     pub fn take_pages(&mut self, sizes: &[usize], usage: Usage, claim: Claim) -> Result<Vec<PageId>, Need> {
         // The driver's pool has neither feature, and a page for RDMA takes a quarter longer to map.
-        let features = if usage == Usage::Plain { self.plain_features } else { PageFeatures::default() };
+        let ordinary = PageFeatures { on_host: claim.on_host, ..PageFeatures::default() };
+        let features = if usage == Usage::Plain && !claim.on_host { self.plain_features } else { ordinary };
         let kinds: Vec<_> = sizes.iter().map(|&size| PageKind { size, features }).collect();
         let Self { pool, pages, timeline, .. } = self;
         let usable = |id: &PageId| !pages[id.0].shared && timeline.all_precede(&pages[id.0].last_use, claim.queue);
         pool.values_mut().for_each(|pooled| pooled.sort_by_cached_key(usable));
         let mut taken: Vec<_> = kinds.iter().map(|kind| pool.get_mut(kind)?.pop_if(|id| usable(id))).collect();
 
-        match self.create_missing(&kinds, &mut taken, claim) {
+        let create = if claim.on_host { Self::create_missing_on_host } else { Self::create_missing };
+        match create(self, &kinds, &mut taken, claim) {
             Ok(()) => Ok(taken.into_iter().flatten().collect()),
             Err(need) => {
                 taken.into_iter().flatten().for_each(|page| self.pool_page(page));
@@ -77,6 +97,35 @@ impl Arena {
         }
         self.room();
         Ok(())
+    }
+
+    fn create_missing_on_host(
+        &mut self,
+        kinds: &[PageKind],
+        taken: &mut [Option<PageId>],
+        _: Claim,
+    ) -> Result<(), Need> {
+        let missing = kinds.iter().zip(&*taken).filter(|(_, page)| page.is_none()).map(|(kind, _)| kind.size).sum();
+        // All or nothing, since making some of them in vain would take seconds.
+        if self.host.charge(missing, HostUse::Private).is_err() {
+            self.release_pool_keeping(0);
+            self.host.charge(missing, HostUse::Private).map_err(Need::HostMemory)?;
+        }
+        for (&kind, slot) in kinds.iter().zip(taken).filter(|(_, page)| page.is_none()) {
+            let on_host = Some(self.host.charge(kind.size, HostUse::Private).map_err(Need::HostMemory)?);
+            let handle = self.driver.create_page(self.device, kind.size, kind.features).map_err(Need::Driver)?;
+            *slot = Some(PageId(self.pages.insert(Page { charge: 0, on_host, ..Page::new(handle, kind) })));
+        }
+        Ok(())
+    }
+
+    pub fn device_bytes_of(&self, pages: &[PageId]) -> usize {
+        pages
+            .iter()
+            .map(|page| &self.pages[page.0].kind)
+            .filter(|kind| !kind.features.on_host)
+            .map(|kind| kind.size)
+            .sum()
     }
 
     /// Checks that `bytes` more fit, after releasing the pooled pages: a handle cannot be split or joined.
@@ -106,7 +155,14 @@ impl Arena {
     pub fn lack(&mut self, required: usize, wanted: usize, claim: Claim) -> Need {
         self.short = true;
         let (mut coming, mut marks) = (0, Marks::default());
-        for page in self.pool.values().flatten().filter(|_| claim.can_wait).map(|id| &self.pages[id.0]) {
+        for page in self
+            .pool
+            .values()
+            .flatten()
+            .filter(|_| claim.can_wait)
+            .map(|id| &self.pages[id.0])
+            .filter(|page| page.on_host.is_none())
+        {
             coming += page.charge;
             marks.merge(&page.last_use);
             if coming >= wanted {
@@ -121,8 +177,12 @@ impl Arena {
         self.pool.entry(self.pages[page.0].kind).or_default().push(page);
     }
 
-    /// Returns to the driver every pooled page whose work has ended.
+    /// Returns to the driver every pooled page whose work has ended, apart from some on the host.
     pub fn release_pool(&mut self) {
+        self.release_pool_keeping(MOST_POOLED_ON_HOST);
+    }
+
+    pub fn release_pool_keeping(&mut self, mut on_host: usize) {
         self.sweep();
         let Self { pool, pages, driver, ledger, counts, .. } = self;
         let mut released = 0;
@@ -132,7 +192,11 @@ impl Arena {
                 if page.mappings > 0 {
                     return true;
                 }
-                let failed = driver.release_page(page.handle).is_err();
+                if let Some(left) = on_host.checked_sub(page.kind.size).filter(|_| page.on_host.is_some()) {
+                    on_host = left;
+                    return true;
+                }
+                let failed = !page.is_released && driver.release_page(page.handle).is_err();
                 if failed {
                     counts.failed_releases += 1;
                 } else {

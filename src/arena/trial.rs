@@ -12,11 +12,13 @@ impl Arena {
         if !supported.map_err(|error| error.to_string())? {
             return Err("the device does not support virtual memory management".into());
         }
-        let PageFeatures { exportable, rdma } = self.driver.advertised_features(self.device);
+        let PageFeatures { exportable, rdma, .. } = self.driver.advertised_features(self.device);
         let mut candidates = vec![(exportable, rdma), (exportable, false), (false, rdma), (false, false)];
         candidates.dedup();
         let mut outcome = Err(String::new());
-        for features in candidates.into_iter().map(|(exportable, rdma)| PageFeatures { exportable, rdma }) {
+        for features in
+            candidates.into_iter().map(|(exportable, rdma)| PageFeatures { exportable, rdma, on_host: false })
+        {
             outcome = outcome.or_else(|_| self.map_one_page(features)).or_else(|_| self.map_one_page(features));
         }
         outcome
@@ -24,7 +26,7 @@ impl Arena {
 
     fn map_one_page(&mut self, features: PageFeatures) -> Result<PageFeatures, String> {
         self.plain_features = features;
-        let claim = Claim { queue: None, keep_headroom: false, can_wait: false };
+        let claim = Claim { queue: None, keep_headroom: false, can_wait: false, on_host: false };
         let result = self.take_addresses(self.small_page, self.small_page).and_then(|range| {
             let backed = self.back_evenly(range.clone(), self.small_page, Usage::Plain, claim);
             let result = backed.map(|pages| self.unback(range.start, pages, &Marks::default()));

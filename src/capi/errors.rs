@@ -44,6 +44,10 @@ pub enum vramp_error_t {
     VRAMP_ERROR_INTERNAL = 16,
     /// A file is missing, short, changed, replaced, unreadable or unwritable. The message has its name and the offset.
     VRAMP_ERROR_FILE = 17,
+    /// The host budget has no room.
+    VRAMP_ERROR_OUT_OF_HOST_MEMORY = 18,
+    /// The call needs device memory, and `vramp_sleep` has given it all back.
+    VRAMP_ERROR_ASLEEP = 19,
 }
 
 impl From<ErrorKind> for vramp_error_t {
@@ -66,6 +70,8 @@ impl From<ErrorKind> for vramp_error_t {
             ErrorKind::Timeout => Self::VRAMP_ERROR_TIMEOUT,
             ErrorKind::Internal => Self::VRAMP_ERROR_INTERNAL,
             ErrorKind::File => Self::VRAMP_ERROR_FILE,
+            ErrorKind::OutOfHostMemory => Self::VRAMP_ERROR_OUT_OF_HOST_MEMORY,
+            ErrorKind::Asleep => Self::VRAMP_ERROR_ASLEEP,
         }
     }
 }
@@ -81,7 +87,13 @@ pub extern "C" fn vramp_last_error() -> *const c_char {
 /// Runs the body of an export, so that no panic leaves it and every failure leaves its message.
 #[inline]
 pub(super) fn guarded(body: impl FnOnce(&'static Runtime) -> Result<()>) -> vramp_error_t {
-    match catch_unwind(AssertUnwindSafe(|| body(super::process::instance()?))) {
+    let call = || {
+        let runtime = super::process::instance()?;
+        let outcome = body(runtime);
+        runtime.report_drops();
+        outcome
+    };
+    match catch_unwind(AssertUnwindSafe(call)) {
         Ok(Ok(())) => vramp_error_t::VRAMP_OK,
         Ok(Err(error)) => remember(error),
         Err(panic) => {

@@ -7,6 +7,7 @@ mod convert;
 mod errors;
 mod graphs;
 mod host_buffers;
+mod listeners;
 mod models;
 mod process;
 mod regions;

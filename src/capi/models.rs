@@ -71,6 +71,8 @@ pub struct vramp_estimate_t {
     pub page_cache_bytes: usize,
     /// One pass, once the resident weights are loaded.
     pub pass_ns: u64,
+    /// The part of `page_cache_bytes` that will not stay in RAM. Reading it counts towards `pass_ns`.
+    pub storage_bytes: usize,
 }
 
 fn handle(model: *mut vramp_model_t) -> ModelHandle {
@@ -242,6 +244,7 @@ pub unsafe extern "C" fn vramp_model_estimate(
             streamed_bytes: found.streamed_bytes,
             host_bytes: found.host_bytes,
             page_cache_bytes: found.page_cache_bytes,
+            storage_bytes: found.storage_bytes,
             pass_ns: time.and_then(|time| time.as_nanos().try_into().ok()).unwrap_or(u64::MAX),
         };
         // SAFETY: the pointer is valid or null.

@@ -19,6 +19,8 @@ pub struct vramp_settings_t {
     pub max_vram: *const c_char,
     /// What is kept free on the device for other programs.
     pub headroom: *const c_char,
+    /// The most host memory that vramp may lock or fill. "0" is the default, three quarters of what is available.
+    pub max_host: *const c_char,
 }
 
 /// The process's instance, unless another copy of the library has it.
@@ -60,11 +62,17 @@ pub unsafe extern "C" fn vramp_init(settings: *const vramp_settings_t) -> vramp_
     guarded(|runtime| {
         if !settings.is_null() {
             // SAFETY: the pointers are valid or null, and zero is valid for every field.
-            let [max_vram, headroom] = unsafe {
+            let [max_vram, headroom, max_host] = unsafe {
                 let settings = read_sized(settings, "settings")?;
-                [optional_text(settings.max_vram, "max_vram")?, optional_text(settings.headroom, "headroom")?]
+                [
+                    optional_text(settings.max_vram, "max_vram")?,
+                    optional_text(settings.headroom, "headroom")?,
+                    optional_text(settings.max_host, "max_host")?,
+                ]
             };
+            let max_host = max_host.map(str::parse).transpose()?;
             runtime.configure(max_vram.map(str::parse).transpose()?, headroom.map(str::parse).transpose()?);
+            max_host.into_iter().for_each(|limit| runtime.set_max_host(limit));
         }
         Ok(())
     })
@@ -84,4 +92,19 @@ pub extern "C" fn vramp_trim() -> vramp_error_t {
         runtime.trim();
         Ok(())
     })
+}
+
+/// Gives all of vramp's device memory back, on every device. Queue no work from now until `vramp_wake`.
+///
+/// Weights that can be loaded again are dropped, and the rest is kept on the host. Meanwhile frees work, and whatever
+/// needs memory fails. After a failure, some devices may be asleep; call it again, or wake them.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_sleep() -> vramp_error_t {
+    guarded(Runtime::sleep)
+}
+
+/// Restores the memory at the same addresses. A device that has no room stays asleep, and the call can be repeated.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_wake() -> vramp_error_t {
+    guarded(Runtime::wake)
 }

@@ -24,6 +24,11 @@ impl Driver {
         self.has(device, CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)
     }
 
+    /// Whether the device's memory is the host's.
+    pub fn is_integrated(&self, device: Ordinal) -> bool {
+        twice(|| self.has(device, CUdevice_attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)).unwrap_or(false)
+    }
+
     /// What the device claims. Only a trial shows what works.
     pub fn advertised_features(&self, device: Ordinal) -> PageFeatures {
         let [exportable, rdma] = [
@@ -31,7 +36,7 @@ impl Driver {
             CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
         ]
         .map(|attribute| self.has(device, attribute).or_else(|_| self.has(device, attribute)).unwrap_or(false));
-        PageFeatures { exportable, rdma }
+        PageFeatures { exportable, rdma, on_host: false }
     }
 
     pub fn devices(&self) -> impl Iterator<Item = Ordinal> + use<> {

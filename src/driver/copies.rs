@@ -8,7 +8,7 @@ use cudarc::driver::sys::{
 };
 
 use super::table::call;
-use super::{Driver, DriverResult, Event, HostRange, PointerAttribute, Stream};
+use super::{Driver, DriverResult, Event, HostRange, PointerAttribute, SharedMemory, Stream};
 
 /// Page-locked memory from the driver, which lasts as long as its context. Its owner must know that no copy is using
 /// it, and that the context lives, before touching the bytes.
@@ -83,6 +83,20 @@ impl Driver {
         let target = to.bytes()[..len].as_mut_ptr();
         // SAFETY: the target has that length, and freeing it waits for the copy.
         unsafe { call!(self.table.download_async, target.cast(), from, len, stream) }
+    }
+
+    /// Queues a copy that must not cross the edge of a registration. Wait for it before the memory is dropped.
+    pub fn queue_download_to(
+        &self,
+        to: &SharedMemory,
+        offsets: Range<usize>,
+        from: usize,
+        stream: Stream,
+    ) -> DriverResult {
+        let target = to.range().slice(offsets);
+        let pointer = std::ptr::with_exposed_provenance_mut(target.address);
+        // SAFETY: the range is writable, and no Rust reference points into it.
+        unsafe { call!(self.table.download_async, pointer, from, target.len, stream) }
     }
 
     /// Copies after the stream's earlier work, and waits. The target must not cross the edge of a registration.

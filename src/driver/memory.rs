@@ -75,14 +75,17 @@ pub struct IpcHandle(pub [u8; 64]);
 pub struct PageFeatures {
     pub exportable: bool,
     pub rdma: bool,
+    /// Host memory, which the device reaches over the link.
+    pub on_host: bool,
 }
 
 fn page_properties(device: Ordinal, features: PageFeatures) -> CUmemAllocationProp {
     let not_exportable = CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_NONE;
+    let on_host = CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_HOST_NUMA, id: 0 };
     CUmemAllocationProp {
         type_: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
         requestedHandleTypes: if features.exportable { FILE_DESCRIPTOR } else { not_exportable },
-        location: CUmemLocation { type_: ON_DEVICE, id: device.0 },
+        location: if features.on_host { on_host } else { CUmemLocation { type_: ON_DEVICE, id: device.0 } },
         win32HandleMetaData: std::ptr::null_mut(),
         allocFlags: CUmemAllocationProp_st__bindgen_ty_1 {
             compressionType: 0,

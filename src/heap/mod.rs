@@ -6,6 +6,7 @@ mod bins;
 mod ordered;
 mod plain;
 mod segments;
+mod spill;
 mod zone;
 
 pub use ordered::{OrderedBlock, OrderedHeap};

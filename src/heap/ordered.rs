@@ -1,6 +1,7 @@
 //! The blocks behind `cuMemAllocAsync`.
 
 use super::segments::SegmentId;
+use super::spill::{SpillBlock, SpillHeap};
 use super::zone::Zone;
 use super::{ALIGNMENT, LARGEST_SMALL_BLOCK};
 use crate::arena::{Arena, Claim, Mark, Need, QueueId, Usage};
@@ -10,6 +11,9 @@ use crate::size::MIB;
 const SMALL: usize = 0;
 const MEDIUM: usize = 1;
 const LARGE: usize = 2;
+/// These stand for the two kinds of `SpillBlock`, so that a block stays two words long.
+const SPILLED_SHARED: usize = 3;
+const SPILLED_ALONE: usize = 4;
 /// Taking the pages out of a gap strands its two ends, which for smaller gaps costs more memory than it saves.
 const SMALLEST_GAP_TO_MOVE: usize = 256 * MIB;
 
@@ -21,6 +25,7 @@ pub struct OrderedBlock {
 
 pub struct OrderedHeap {
     zones: [Zone; 3],
+    pub spill: SpillHeap,
     smallest_large_block: usize,
     /// Free pages that were moved to spare growth.
     moved: usize,
@@ -30,7 +35,7 @@ impl OrderedHeap {
     pub fn new(arena: &Arena) -> Self {
         let zones =
             [arena.small_page(), arena.small_page(), arena.large_page()].map(|page| Zone::new(page, Usage::Pooled));
-        Self { zones, smallest_large_block: arena.large_page(), moved: 0 }
+        Self { zones, spill: SpillHeap::new(arena, Usage::Pooled), smallest_large_block: arena.large_page(), moved: 0 }
     }
 
     /// The zones to look in for a block of this size. The first is the one to grow.
@@ -98,17 +103,35 @@ impl OrderedHeap {
         Err(need)
     }
 
+    pub fn provide_spilled(
+        &mut self,
+        arena: &mut Arena,
+        size: usize,
+        claim: Claim,
+    ) -> Result<(OrderedBlock, usize), Need> {
+        Ok(match self.spill.provide(arena, size, claim)? {
+            (SpillBlock::Shared(segment), address) => (OrderedBlock { zone: SPILLED_SHARED, segment }, address),
+            (SpillBlock::Alone(run), address) => {
+                (OrderedBlock { zone: SPILLED_ALONE, segment: SegmentId(run) }, address)
+            }
+        })
+    }
+
     #[inline(always)]
     pub fn put(&mut self, block: OrderedBlock, freed: Option<Mark>) {
-        self.zones[block.zone].put(block.segment, freed);
+        match self.zones.get_mut(block.zone) {
+            Some(zone) => zone.put(block.segment, freed),
+            None if block.zone == SPILLED_SHARED => self.spill.put(SpillBlock::Shared(block.segment), freed),
+            None => self.spill.put(SpillBlock::Alone(block.segment.0), freed),
+        }
     }
 
     pub fn reserved(&self) -> usize {
-        self.zones.iter().map(Zone::reserved).sum()
+        self.zones.iter().map(Zone::reserved).sum::<usize>() + self.spill.reserved()
     }
 
     pub fn idle(&self) -> usize {
-        self.zones.iter().map(Zone::idle).sum()
+        self.zones.iter().map(Zone::idle).sum::<usize>() + self.spill.idle()
     }
 
     pub fn pending_frees(&self, queue: Option<QueueId>) -> impl Iterator<Item = Mark> + '_ {
@@ -117,7 +140,7 @@ impl OrderedHeap {
 
     /// Moves at least `bytes` of free pages to the arena's pool if it can, and says how many it moved.
     pub fn shed(&mut self, arena: &mut Arena, bytes: usize, queue: Option<QueueId>) -> usize {
-        let mut shed = 0;
+        let mut shed = self.spill.shed(arena);
         // The pool hands pages over only at the same size, and large ones are the cheapest to move.
         let order = if bytes >= self.smallest_large_block { [LARGE, MEDIUM, SMALL] } else { [MEDIUM, SMALL, LARGE] };
         for zone in order {

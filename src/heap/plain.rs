@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::segments::SegmentId;
+use super::spill::{SpillBlock, SpillHeap};
 use super::zone::Zone;
 use super::{ALIGNMENT, LARGEST_SMALL_BLOCK};
 use crate::arena::{Arena, Claim, Mark, Need, PageId, Usage};
@@ -20,6 +21,7 @@ const MOST_KEPT_BLOCKS: usize = 64;
 pub enum PlainBlock {
     Shared(SegmentId),
     Alone(PageId),
+    Spilled(SpillBlock),
 }
 
 struct Kept {
@@ -30,6 +32,7 @@ struct Kept {
 
 pub struct PlainHeap {
     small: Zone,
+    pub spill: SpillHeap,
     small_bytes: usize,
     alone_bytes: usize,
     /// Oldest first.
@@ -45,6 +48,7 @@ impl PlainHeap {
         let (kept, dropped) = (VecDeque::new(), VecDeque::new());
         Self {
             small: Zone::new(arena.small_page(), Usage::Plain),
+            spill: SpillHeap::new(arena, Usage::Plain),
             small_bytes: 0,
             alone_bytes: 0,
             kept,
@@ -100,6 +104,11 @@ impl PlainHeap {
                     shed = self.small.shed(arena, MOST_KEPT_BYTES / 16, None);
                 }
             }
+            PlainBlock::Spilled(block) => {
+                self.spill.put(block, freed);
+                self.spill.shed(arena);
+                arena.release_pool();
+            }
             PlainBlock::Alone(page) => {
                 let kept = Kept { range: address..address + size.next_multiple_of(arena.small_page()), page, freed };
                 // It goes at once if another process may still map it, or if it would push all the others out.
@@ -119,10 +128,11 @@ impl PlainHeap {
         }
     }
 
-    /// The pages under a live block, each with its addresses. They are all of one size.
+    /// The pages under a live block, each with its addresses. They are all of one size. A spilled one has none to show.
     pub fn pages_under(&self, arena: &Arena, block: PlainBlock, range: Range<usize>) -> Vec<(Range<usize>, PageId)> {
         match block {
             PlainBlock::Shared(_) => self.small.pages_under(range),
+            PlainBlock::Spilled(_) => Vec::new(),
             PlainBlock::Alone(page) => {
                 vec![(range.start..range.start + range.len().next_multiple_of(arena.small_page()), page)]
             }
@@ -142,7 +152,7 @@ impl PlainHeap {
     }
 
     pub fn reserved(&self) -> usize {
-        self.small.reserved() + self.alone_bytes
+        self.small.reserved() + self.alone_bytes + self.spill.reserved()
     }
 
     pub fn idle(&self) -> usize {

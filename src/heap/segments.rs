@@ -13,7 +13,7 @@ use crate::arena::{Mark, QueueId};
 const PROBES: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct SegmentId(usize);
+pub struct SegmentId(pub(super) usize);
 
 #[derive(Clone, Copy)]
 struct Segment {

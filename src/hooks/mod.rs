@@ -111,7 +111,7 @@ fn patch_driver() -> Result<&'static Result<()>> {
     let settings = Settings::from_environment();
     start_logging();
     let hooks = if settings.mode == Mode::Off { Vec::new() } else { all_hooks(driver) };
-    install_runtime(Runtime::new(driver, settings));
+    install_runtime(Runtime::new(driver, settings).watched_by(start_watching));
     let patched = patch::install(hooks).inspect_err(|error| tracing::error!("{error}"));
     os::after_fork_in_child(on_fork);
     os::at_exit(on_exit);
@@ -126,6 +126,17 @@ fn start_logging() {
             let _ = tracing_subscriber::registry().with(to_stderr.with_filter(targets)).try_init();
         }
         Err(error) => os::tell_user(format_args!("{LOG_VARIABLE} is ignored: {error}")),
+    }
+}
+
+fn start_watching() {
+    extern "C" fn stop() {
+        let _ = catch_unwind(|| runtime().stop_watching());
+    }
+    // Registered after the driver's own handlers, so that it runs before them.
+    os::at_exit(stop);
+    if let Err(error) = os::spawn_background("vramp-watch", || _ = catch_unwind(|| runtime().keep_watch())) {
+        tracing::warn!(%error, "cannot start a thread; memory is given back only during calls");
     }
 }
 

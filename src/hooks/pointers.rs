@@ -37,8 +37,8 @@ impl Pointer {
 
     /// The answers that differ from the driver's.
     fn correction(&self, driver: &Driver, attribute: Attribute, address: usize) -> Option<Value> {
-        use PointerKind::{Fixed, Plain, Pooled};
-        let Self::Live(PointerFacts { range, kind, sync_memops }) = self else { return None };
+        use PointerKind::{Plain, Pooled};
+        let Self::Live(PointerFacts { range, kind, device, sync_memops }) = self else { return None };
         Some(match (attribute, *kind) {
             (Attribute::RANGE_START, _) => Value::Wide(range.start),
             (Attribute::RANGE_SIZE, _) => Value::Wide(range.len()),
@@ -52,10 +52,11 @@ impl Pointer {
             (Attribute::ACCESS_FLAGS, Plain { .. } | Pooled { .. }) if driver.current_context().is_none() => {
                 Value::Narrow(READ_WRITE)
             }
-            (Attribute::MEMORY_TYPE, Fixed { .. }) => Value::Narrow(Attribute::DEVICE_MEMORY),
-            (Attribute::DEVICE_ORDINAL, Fixed { device }) => Value::Narrow(device.0.cast_unsigned()),
-            (Attribute::DEVICE_POINTER, Fixed { .. }) => Value::Wide(address),
-            (Attribute::IS_MANAGED, Fixed { .. }) => Value::Narrow(0),
+            // The driver calls a spilled page host memory, and knows nothing of an address that has no page.
+            (Attribute::MEMORY_TYPE, _) => Value::Narrow(Attribute::DEVICE_MEMORY),
+            (Attribute::DEVICE_ORDINAL, _) => Value::Narrow(device.0.cast_unsigned()),
+            (Attribute::DEVICE_POINTER, _) => Value::Wide(address),
+            (Attribute::IS_MANAGED, _) => Value::Narrow(0),
             _ => return None,
         })
     }
@@ -68,6 +69,9 @@ pub unsafe extern "C" fn get(out: *mut c_void, attribute: u32, address: usize) -
         unsafe {
             match pointer.correction(runtime.driver(), Attribute(attribute), address).filter(|_| !out.is_null()) {
                 Some(value) => value.write(out),
+                None if Attribute(attribute) == Attribute::HOST_POINTER && matches!(pointer, Pointer::Live(_)) => {
+                    return Code::INVALID_VALUE;
+                }
                 None => {
                     return invoke!(runtime.driver().table.pointer_get, out, attribute, pointer.for_driver(address));
                 }

@@ -1,26 +1,132 @@
 //! The size of the host's pages, and how much memory the process could have.
 
-use std::fs;
-use std::path::Path;
+use std::fs::{self, File};
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+
+/// For tests: a folder with `proc` and `sys` trees to read in place of the system's.
+const ROOT_VARIABLE: &str = "VRAMP_TEST_ROOT";
 
 pub fn page_size() -> usize {
     // SAFETY: the call takes no pointers.
     usize::try_from(unsafe { libc::sysconf(libc::_SC_PAGESIZE) }).unwrap_or(4096)
 }
 
-/// What is free or reclaimable now, within the limit of the process's container.
-pub fn available() -> Option<usize> {
-    let report = fs::read_to_string("/proc/meminfo").ok()?;
-    let figure = report.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
-    let kibibytes: usize = figure.split_whitespace().next()?.parse().ok()?;
-    Some(kibibytes.saturating_mul(1024).min(control_group_limit().unwrap_or(usize::MAX)))
+/// Lets the page cache forget a range that will not be read again soon.
+pub fn forget_cached(file: &File, range: Range<usize>) {
+    if let (Ok(offset), Ok(len @ 1..)) = (range.start.try_into(), range.len().try_into()) {
+        // SAFETY: the descriptor is open, and the advice changes no byte.
+        unsafe { libc::posix_fadvise(file.as_raw_fd(), offset, len, libc::POSIX_FADV_DONTNEED) };
+    }
 }
 
-fn control_group_limit() -> Option<usize> {
-    let root = Path::new("/sys/fs/cgroup");
-    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let group = Path::new(groups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or(""));
-    let version_2 = group.ancestors().map(|group| root.join(group).join("memory.max"));
-    let files = version_2.chain([root.join("memory/memory.limit_in_bytes")]);
-    files.filter_map(|file| fs::read_to_string(file).ok()?.trim().parse().ok()).min()
+/// The host's memory now. Swap never counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Reading {
+    /// What is free or reclaimable on the machine.
+    pub available: usize,
+    /// The part of that which is cache.
+    pub cache: usize,
+    /// What the tightest control group above the process has left, with its cache counted as free.
+    pub in_container: usize,
+}
+
+impl Reading {
+    pub fn now() -> Self {
+        Self::under(&std::env::var_os(ROOT_VARIABLE).map_or(PathBuf::from("/"), PathBuf::from))
+    }
+
+    fn under(root: &Path) -> Self {
+        let report = fs::read_to_string(root.join("proc/meminfo")).unwrap_or_default();
+        let [available, free] =
+            ["MemAvailable:", "MemFree:"].map(|name| Some(field(&report, name)?.saturating_mul(1024)));
+        let groups = fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
+        let rooms = groups.lines().flat_map(|line| rooms_up_from(&root.join("sys/fs/cgroup"), line));
+        Self {
+            available: available.unwrap_or(usize::MAX),
+            cache: available.zip(free).map_or(0, |(available, free)| available.saturating_sub(free)),
+            in_container: rooms.min().unwrap_or(usize::MAX),
+        }
+    }
+
+    pub fn room(self) -> usize {
+        self.available.min(self.in_container)
+    }
+}
+
+fn field(report: &str, name: &str) -> Option<usize> {
+    report
+        .lines()
+        .map(str::split_whitespace)
+        .find_map(|mut words| (words.next()? == name).then(|| words.next()?.parse().ok())?)
+}
+
+/// For one line of `/proc/self/cgroup`. In a container only the top of the path may exist.
+fn rooms_up_from(mount: &Path, line: &str) -> Vec<usize> {
+    let mut parts = line.splitn(3, ':').skip(1);
+    let (mount, [limit, usage, prefix]) = match parts.next() {
+        Some("") => (mount.to_owned(), ["memory.max", "memory.current", ""]),
+        Some(controllers) if controllers.split(',').any(|name| name == "memory") => {
+            (mount.join("memory"), ["memory.limit_in_bytes", "memory.usage_in_bytes", "total_"])
+        }
+        _ => return Vec::new(),
+    };
+    let room = |group: &Path| {
+        let read = |name| fs::read_to_string(mount.join(group).join(name)).unwrap_or_default();
+        let (limit, statistics) = (read(limit).trim().parse::<usize>().ok()?, read("memory.stat"));
+        let cache =
+            ["active_file", "inactive_file"].map(|list| field(&statistics, &format!("{prefix}{list}")).unwrap_or(0));
+        let used = read(usage).trim().parse::<usize>().unwrap_or(0);
+        Some(limit.saturating_sub(used.saturating_sub(cache[0]).saturating_sub(cache[1])))
+    };
+    Path::new(parts.next().unwrap_or("").trim_start_matches('/')).ancestors().filter_map(room).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::size::GIB;
+
+    /// On a 754 GiB machine with swap. Each group that is named has a limit of 32 GiB, and uses 10 with 4 of cache.
+    fn room(version: u32, limited: &[&str]) -> usize {
+        let root = std::env::temp_dir().join(format!("vramp-cgroup-{}-{version}", std::process::id()));
+        let write = |path: String, text: String| {
+            fs::create_dir_all(root.join(&path).parent().unwrap())
+                .and_then(|()| fs::write(root.join(path), text))
+                .unwrap();
+        };
+        write("proc/meminfo".into(), format!("MemFree: 1 kB\nMemAvailable: {} kB\nSwapFree: 99999999 kB\n", 700 << 20));
+        write(
+            "proc/self/cgroup".into(),
+            ["3:cpu:/x\n2:blkio,memory:/pod/job\n0::/\n", "0::/pod/job\n"][version as usize - 1].into(),
+        );
+        for group in ["", "pod", "pod/job"] {
+            let limit = |none: &str| if limited.contains(&group) { (32 * GIB).to_string() } else { none.into() };
+            let (folder, files, prefix) = match version {
+                1 => (
+                    "memory/",
+                    [("limit_in_bytes", limit("9223372036854771712")), ("usage_in_bytes", (10 * GIB).to_string())],
+                    "total_",
+                ),
+                _ => ("", [("max", limit("max")), ("current", (10 * GIB).to_string())], ""),
+            };
+            let statistics =
+                ("stat", format!("anon 5\n{prefix}inactive_file {}\n{prefix}active_file {GIB}\n", 3 * GIB));
+            for (name, text) in files.into_iter().chain([statistics]) {
+                write(format!("sys/fs/cgroup/{folder}{group}/memory.{name}"), text + "\n");
+            }
+        }
+        let room = Reading::under(&root).room();
+        fs::remove_dir_all(root).unwrap();
+        room
+    }
+
+    #[test]
+    fn the_tightest_limit_up_the_tree_applies_with_cache_as_free_and_no_swap() {
+        for version in [1, 2] {
+            let rooms = [&["pod/job"][..], &["pod"], &[""], &[]].map(|limited| room(version, limited));
+            assert_eq!(rooms, [26 * GIB, 26 * GIB, 26 * GIB, 700 * GIB]);
+        }
+    }
 }

@@ -90,6 +90,8 @@ pub struct Estimate {
     pub host_bytes: usize,
     /// File bytes that are read again in each pass.
     pub page_cache_bytes: usize,
+    /// Those of them that will not stay in RAM. The planner leaves this to its caller.
+    pub storage_bytes: usize,
     /// One pass in steady state.
     pub seconds: f64,
 }
@@ -131,6 +133,7 @@ pub fn plan(problem: &Problem) -> Result<Plan, TooSmall> {
     let traffic = simulate::Traffic::new(&layout, &timings, &plan);
     let in_host_memory = problem.weights.iter().filter(|weight| weight.source != SourceKind::File);
     plan.estimate = Estimate {
+        storage_bytes: 0,
         least_budget,
         resident_bytes: plan.resident_pages() * problem.page_size,
         ring_bytes: plan.ring_pages * problem.page_size,

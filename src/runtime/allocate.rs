@@ -4,6 +4,7 @@ use super::allocations::{Allocation, Source};
 use super::counted::DriverHeap;
 use super::device::{Locked, State};
 use super::reclaim::{Failure, Requester};
+use super::spill::Owner;
 use super::streams::OnStream;
 use super::{Answer, Runtime};
 use crate::arena::QueueId;
@@ -26,9 +27,11 @@ impl Runtime {
         }
         let provided = state.provide(size, DriverHeap::Plain(context), from_driver, |state| {
             let attempt = |state: &mut State, claim| state.plain.provide(&mut state.arena, size, claim);
-            let (block, address) = state.persist(Requester::Hook { queue: None, graph: None }, attempt)?;
+            let (block, address) =
+                state.persist_within(Requester::Hook { queue: None, graph: None }, device.spills, attempt)?;
             Ok((address, Source::Plain(block, context)))
         });
+        let provided = self.or_spill(&mut state, provided, size, Owner::Context(context));
         state.conclude(provided, size, None)
     }
 
@@ -39,6 +42,9 @@ impl Runtime {
             return Answer::Forward;
         }
         let Some(OnStream { mut state, lane }) = self.enter(stream) else { return Answer::Forward };
+        if state.arena.is_asleep() {
+            return state.conclude(Err(Failure::Asleep), size, None);
+        }
         if let Some(pool) = state.chosen_pool {
             drop(state);
             return self.allocate_from_pool(size, pool, stream, from_driver);
@@ -53,7 +59,12 @@ impl Runtime {
             if capture.is_some() {
                 state.make_way_for_node(size);
             }
-            return if capture.is_some() { Answer::Forward } else { state.conclude(Err(Failure::NoRoom), size, None) };
+            return if capture.is_some() {
+                Answer::Forward
+            } else {
+                let provided = self.or_spill(&mut state, Err(Failure::NoRoom), size, Owner::Queue(lane.queue));
+                state.conclude(provided, size, None)
+            };
         }
         let order = Order { queue: lane.queue, capture };
         let ticket = match graphs.begin(&arena.timeline, lane, size, order) {
@@ -61,7 +72,7 @@ impl Runtime {
                 return state
                     .register(address, Allocation { size, source: Source::Graph(block), ticket: Some(ticket) });
             }
-            Some((ticket, Plan::Place)) => return state.place_in_graph(ticket, size, order, from_driver),
+            Some((ticket, Plan::Place)) => return state.place_in_graph(self, ticket, size, order, from_driver),
             Some((ticket, Plan::Heap)) => Some(ticket),
             None => None,
         };
@@ -70,13 +81,20 @@ impl Runtime {
         {
             return state.register(address, Allocation { size, source: Source::Ordered(block, lane.queue), ticket });
         }
-        state.allocate_outside_graph(ticket, size, order, from_driver)
+        state.allocate_outside_graph(self, ticket, size, order, from_driver)
     }
 }
 
 impl Locked<'_> {
     #[cold]
-    fn place_in_graph(&mut self, ticket: Ticket, size: usize, order: Order, from_driver: FromDriver) -> Answer<usize> {
+    fn place_in_graph(
+        &mut self,
+        runtime: &Runtime,
+        ticket: Ticket,
+        size: usize,
+        order: Order,
+        from_driver: FromDriver,
+    ) -> Answer<usize> {
         // Captured work does not run in the stream's order, so that order protects nothing for it.
         let requester = Requester::Hook { queue: order.capture.is_none().then_some(order.queue), graph: Some(ticket) };
         let attempt = |state: &mut State, claim| state.graphs.place(&mut state.arena, ticket, size, order, claim);
@@ -85,7 +103,7 @@ impl Locked<'_> {
         });
         let Some((block, address)) = placed else {
             self.graphs.note_heap_served(ticket);
-            return self.allocate_outside_graph(Some(ticket), size, order, from_driver);
+            return self.allocate_outside_graph(runtime, Some(ticket), size, order, from_driver);
         };
         self.note_pool_growth();
         self.conclude(Ok((address, Source::Graph(block))), size, Some(ticket))
@@ -94,6 +112,7 @@ impl Locked<'_> {
     #[cold]
     fn allocate_outside_graph(
         &mut self,
+        runtime: &Runtime,
         ticket: Option<Ticket>,
         size: usize,
         order: Order,
@@ -113,6 +132,7 @@ impl Locked<'_> {
             None if serves => state.provide(size, heap, from_driver, |state| state.grow_heap(size, queue)),
             None => state.provide_from_driver(size, heap, from_driver),
         });
+        let provided = runtime.or_spill(self, provided, size, Owner::Queue(queue));
         self.conclude(provided, size, ticket)
     }
 
@@ -126,7 +146,7 @@ impl Locked<'_> {
     fn grow_heap(&mut self, size: usize, queue: QueueId) -> Provided {
         let mut grow = |frugal| {
             let attempt = |state: &mut State, claim| state.ordered.provide(&mut state.arena, size, claim, frugal);
-            self.persist(Requester::Hook { queue: Some(queue), graph: None }, attempt)
+            self.persist_within(Requester::Hook { queue: Some(queue), graph: None }, self.device.spills, attempt)
         };
         let (block, address) = match grow(false) {
             Err(Failure::NoRoom) => grow(true),

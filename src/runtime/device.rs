@@ -10,7 +10,7 @@ use super::peers::Peering;
 use super::settings::{Mode, Settings};
 use super::sharing::Sharing;
 use super::stats::DeviceStats;
-use crate::arena::{Arena, QueueId};
+use crate::arena::{Arena, HostBudget, QueueId};
 use crate::driver::{Context, Driver, MemoryInfo, Ordinal, Pool};
 use crate::error::{ErrorKind, Result};
 use crate::graph::Graphs;
@@ -18,6 +18,7 @@ use crate::heap::{OrderedHeap, PlainHeap};
 use crate::os;
 use crate::size::Bytes;
 use crate::sync::{Mutex, MutexGuard, RwLock};
+use crate::transfer::SavedPages;
 use crate::weights::{Models, Regions, Scratch};
 
 /// What the driver's default pool would report for the stream-ordered memory that vramp serves in its place.
@@ -52,6 +53,8 @@ pub(super) struct State {
     pub counters: DeviceStats,
     /// Reclaim did not cure "not ready", and nothing has been mapped since. More would be in vain.
     pub mapping_is_stuck: bool,
+    /// It is kept after a wake, so that the next sleep need not lock host memory again.
+    pub saved_pages: Option<SavedPages>,
 }
 
 pub(super) struct Device {
@@ -63,6 +66,10 @@ pub(super) struct Device {
     pub mapping: std::result::Result<(), String>,
     /// Whether the heaps serve allocations. If not, the driver does.
     pub serves: bool,
+    /// Whether what does not fit gets host memory.
+    pub spills: bool,
+    /// With aggressive offloading, the size below which a model is spared.
+    pub keep_below: Option<usize>,
     /// Shared by threads that synchronise a context, and taken alone by one that begins a capture.
     pub capture_gate: RwLock<()>,
     state: Mutex<State>,
@@ -82,8 +89,15 @@ impl Device {
         context: Context,
         info: MemoryInfo,
         settings: &Settings,
+        host: &HostBudget,
     ) -> Self {
-        let mut arena = Arena::new(driver, ordinal, context, info, settings.limits(index, info.total));
+        let mut arena =
+            Arena::new(driver, ordinal, context, info, settings.limits(index, info.total, false), host.clone());
+        let is_unified = arena.is_unified;
+        if is_unified {
+            host.note_unified();
+            arena.ledger.limits = settings.limits(index, info.total, true);
+        }
         let mapping = arena.try_mapping();
         match &mapping {
             Ok(features) => {
@@ -112,6 +126,7 @@ impl Device {
             sharing: Sharing::default(),
             counters: DeviceStats::default(),
             mapping_is_stuck: false,
+            saved_pages: None,
         };
         let device = Self {
             driver,
@@ -119,6 +134,8 @@ impl Device {
             ordinal,
             default_pool,
             serves: mapping.is_ok() && settings.mode == Mode::Arena,
+            spills: settings.spill && !is_unified,
+            keep_below: settings.keep_below.filter(|_| is_unified).map(|size| size.of(info.total)),
             mapping: mapping.map(drop),
             capture_gate: RwLock::new(()),
             state: Mutex::new(state),

@@ -50,7 +50,13 @@ impl Runtime {
 
     /// Closes the innermost scope, and says whether this visit to it had a break.
     pub fn pop_scope(&self, handle: GraphHandle) -> Result<bool> {
-        self.with_graph(handle, |graphs, arena| graphs.pop(arena, handle.0))
+        let mut state = self.device_of_handle(handle.0)?.lock();
+        let State { arena, graphs, .. } = &mut *state;
+        let broke = graphs.pop(arena, handle.0);
+        if state.device.keep_below.is_some() && !state.graphs.has_pass_here() {
+            state.trim_after_step();
+        }
+        broke
     }
 
     pub fn set_graph_paused(&self, handle: GraphHandle, paused: bool) -> Result<()> {

@@ -20,7 +20,7 @@ impl Runtime {
     /// Reserves addresses only, and gives the base, which never changes.
     pub fn create_host_buffer(&self, capacity: usize, prewarm: usize) -> Result<(HostBufferHandle, usize)> {
         check_reservation(capacity)?;
-        let buffer = HostBuffer::new(capacity, prewarm)?;
+        let buffer = HostBuffer::new(&self.host, capacity, prewarm)?;
         let (handle, base) = (self.new_host_handle(), buffer.base());
         self.host_buffers.lock().insert(handle, Arc::new(Mutex::new(buffer)));
         Ok((HostBufferHandle(handle), base))

@@ -8,6 +8,7 @@ mod capture;
 mod contexts;
 mod counted;
 mod device;
+mod drops;
 mod free;
 mod graphs;
 mod host_buffers;
@@ -23,16 +24,21 @@ mod regions;
 mod scratch;
 pub mod settings;
 mod sharing;
+mod sleep;
+mod spill;
 mod stats;
 mod streaming;
 mod streams;
 mod transfers;
+mod unified;
+mod watch;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use rustc_hash::FxHashMap;
 
+pub use drops::{Dropped, ListenerHandle};
 pub use graphs::GraphHandle;
 pub use host_buffers::HostBufferHandle;
 pub use models::ModelHandle;
@@ -42,16 +48,20 @@ pub use scratch::ScratchHandle;
 pub use stats::DeviceStats;
 pub use transfers::FileHandle;
 
+use crate::arena::HostBudget;
 use crate::driver::{Code, Context, Driver, DriverResult, Ordinal, Pool};
 use crate::error::{ErrorKind, Result};
 use crate::os::{self, channel::Server};
-use crate::size::DeviceSizes;
+use crate::size::{DeviceSizes, Size};
 use crate::sync::{Mutex, ReentrantMutex, RwLock};
 use crate::transfer::{HostBuffer, Source, Transfers};
 use capture::OpenCapture;
 use device::{Device, Locked};
+use drops::Listeners;
 use program_pages::ProgramPages;
+use reclaim::Requester;
 use settings::Settings;
+use watch::Watch;
 
 const MOST_DEVICES: usize = 64;
 
@@ -80,6 +90,9 @@ pub struct Runtime {
     pool_devices: Mutex<FxHashMap<Pool, Option<Ordinal>>>,
     program_pages: Mutex<ProgramPages>,
     ipc_server: OnceLock<Server>,
+    host: HostBudget,
+    listeners: Listeners,
+    watch: Watch,
     pub(super) transfers: Transfers,
     /// The files that the program has opened for plain transfers, by handle.
     files: Mutex<FxHashMap<u64, Source>>,
@@ -89,6 +102,8 @@ pub struct Runtime {
 
 impl Runtime {
     pub fn new(driver: &'static Driver, settings: Settings) -> Self {
+        let host = HostBudget::default();
+        settings.max_host.into_iter().for_each(|limit| host.set_limit(limit));
         Self {
             driver,
             settings: Mutex::new(settings),
@@ -103,7 +118,10 @@ impl Runtime {
             pool_devices: Mutex::default(),
             program_pages: Mutex::default(),
             ipc_server: OnceLock::new(),
-            transfers: Transfers::new(driver, transfers::lock_limit),
+            transfers: Transfers::new(driver, &host, transfers::lock_limit),
+            host,
+            listeners: Listeners::default(),
+            watch: Watch::default(),
             files: Mutex::default(),
             host_buffers: Mutex::default(),
             handles: AtomicU64::new(1),
@@ -113,7 +131,8 @@ impl Runtime {
     /// An empty instance for a forked child, where none of this one's memory exists and its locks may be held for ever.
     pub fn for_child(&self) -> Self {
         let settings = self.settings.try_lock().map_or_else(Settings::from_environment, |settings| settings.clone());
-        Self { handles: AtomicU64::new(self.handles.load(Ordering::Relaxed)), ..Self::new(self.driver, settings) }
+        let handles = AtomicU64::new(self.handles.load(Ordering::Relaxed));
+        Self { handles, watch: self.watch.for_child(), ..Self::new(self.driver, settings) }
     }
 
     /// The driver, with its original entry points.
@@ -128,11 +147,20 @@ impl Runtime {
         settings.max_vram = max_vram.unwrap_or(settings.max_vram.clone());
         settings.headroom = headroom.unwrap_or(settings.headroom.clone());
         for device in self.devices_in_use() {
-            let ledger = &mut device.lock().arena.ledger;
-            ledger.limits = settings.limits(device.index, ledger.total);
+            let arena = &mut device.lock().arena;
+            arena.ledger.limits = settings.limits(device.index, arena.ledger.total, arena.is_unified);
         }
         drop(settings);
-        self.devices_in_use().for_each(|device| device.lock().settle_shortfall());
+        self.devices_in_use().for_each(|device| device.lock().settle_shortfall(Requester::Api));
+    }
+
+    /// Changes the host budget, and gives up what it can of the excess.
+    pub fn set_max_host(&self, limit: Size) {
+        self.settings.lock().max_host = Some(limit);
+        self.host.set_limit(limit);
+        if self.host.excess() > 0 {
+            self.free_host_memory(0);
+        }
     }
 
     fn devices_in_use(&self) -> impl Iterator<Item = &Device> {
@@ -176,7 +204,7 @@ impl Runtime {
         let mut settings = self.settings.lock();
         settings.complaints.drain(..).for_each(os::tell_user);
         let device = self.devices[index].get_or_init(|| {
-            let device = Box::new(Device::new(driver, index, ordinal, context, info, &settings));
+            let device = Box::new(Device::new(driver, index, ordinal, context, info, &settings, &self.host));
             self.contexts_created_on(ordinal).into_iter().for_each(|created| device.lock().arena.note_context(created));
             if !self.saw_primary_start(ordinal) {
                 device.lock().adopt_peerings(context, |accessor| !self.saw_primary_start(accessor));
@@ -184,7 +212,11 @@ impl Runtime {
             device
         });
         self.devices_end.fetch_max(index + 1, Ordering::Release);
+        let is_watched = settings.watch && settings.mode != settings::Mode::Off;
         drop(settings);
+        if is_watched {
+            self.watch.start();
+        }
         if !self.captures.lock().is_empty() {
             self.change_captures(|_| {});
         }

@@ -148,7 +148,9 @@ impl Runtime {
         }
         self.with_model(handle, |state| {
             let supply = state.supply(handle)?;
-            state.model(handle)?.estimate(budget, supply, compute_seconds, link)
+            let estimate = state.model(handle)?.estimate(budget, supply, compute_seconds, link)?;
+            let (storage_bytes, reading) = self.transfers.storage_share(estimate.page_cache_bytes);
+            Ok(Estimate { storage_bytes, seconds: estimate.seconds.max(reading), ..estimate })
         })
     }
 

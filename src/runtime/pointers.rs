@@ -6,6 +6,7 @@ use super::Runtime;
 use super::allocations::{Labels, Source};
 use super::device::Locked;
 use crate::driver::{Context, Ordinal, Pool};
+use crate::heap::PlainBlock;
 
 pub enum Pointer {
     /// The driver knows best.
@@ -18,6 +19,7 @@ pub enum Pointer {
 pub struct PointerFacts {
     pub range: Range<usize>,
     pub kind: PointerKind,
+    pub device: Ordinal,
     pub sync_memops: bool,
 }
 
@@ -33,9 +35,7 @@ pub enum PointerKind {
         pool: Pool,
     },
     /// A region, a model or a scratch buffer, which is device memory whether or not it has a page now.
-    Fixed {
-        device: Ordinal,
-    },
+    Fixed,
 }
 
 impl Runtime {
@@ -56,6 +56,7 @@ impl Runtime {
 
 impl Locked<'_> {
     fn facts(&mut self, address: usize) -> Option<PointerFacts> {
+        let device = self.device.ordinal;
         let regions = self.regions.iter().map(|region| (region.base(), region.size()));
         let models = self.models.iter().map(|model| (model.addresses().start, model.addresses().len()));
         let mut fixed =
@@ -63,19 +64,24 @@ impl Locked<'_> {
         if let Some((base, size)) = fixed.find(|(base, size)| (*base..base + size).contains(&address)) {
             return Some(PointerFacts {
                 range: base..base + size,
-                kind: PointerKind::Fixed { device: self.device.ordinal },
+                kind: PointerKind::Fixed,
+                device,
                 sync_memops: false,
             });
         }
         drop(fixed);
-        if let Some(facts) = self.sharing.import_facts(address) {
+        if let Some(facts) = self.sharing.import_facts(address, device) {
             return Some(facts);
         }
         let (start, &mut Labels { buffer_id, sync_memops }, allocation) = self.allocations.around(address)?;
         let kind = match allocation.source {
-            Source::Plain(_, context) => PointerKind::Plain { buffer_id, context, exportable: self.arena.can_export() },
+            Source::Plain(block, context) => PointerKind::Plain {
+                buffer_id,
+                context,
+                exportable: self.arena.can_export() && !matches!(block, PlainBlock::Spilled(_)),
+            },
             _ => PointerKind::Pooled { buffer_id, pool: self.device.default_pool.unwrap_or_default() },
         };
-        Some(PointerFacts { range: start..start + allocation.size, kind, sync_memops })
+        Some(PointerFacts { range: start..start + allocation.size, kind, device, sync_memops })
     }
 }

@@ -12,12 +12,13 @@ impl Runtime {
         let ledger = &state.arena.ledger;
         // Idle memory above a cap that was lowered is not free.
         let under_cap = (ledger.budget() + state.idle_bytes()).saturating_sub(ledger.held());
-        MemoryInfo { free: under_cap.min(actual.free + state.idle_bytes()), total: ledger.budget() }
+        MemoryInfo { free: under_cap.min(state.arena.free_memory(actual) + state.idle_bytes()), total: ledger.budget() }
     }
 
     /// What `cuDeviceTotalMem` reports, given the driver's own figure.
     pub fn total_memory(&self, ordinal: Ordinal, actual: usize) -> usize {
-        let cap = usize::try_from(ordinal.0).ok().and_then(|index| self.settings.lock().limits(index, actual).cap);
+        let cap =
+            usize::try_from(ordinal.0).ok().and_then(|index| self.settings.lock().limits(index, actual, false).cap);
         cap.map_or(actual, |cap| cap.min(actual))
     }
 
@@ -61,6 +62,7 @@ impl Runtime {
             state.shed_idle_memory();
             let pending = state.arena.retired_marks();
             state.return_memory(&pending);
+            self.release_idle_host_memory(&mut state);
         }
     }
 }
@@ -68,6 +70,8 @@ impl Runtime {
 impl Locked<'_> {
     pub fn shed_idle_memory(&mut self) {
         let State { arena, plain, ordered, graphs, .. } = &mut **self;
+        plain.spill.trim(arena);
+        ordered.spill.trim(arena);
         plain.shed(arena, usize::MAX);
         ordered.shed(arena, usize::MAX, None);
         graphs.shed(arena, usize::MAX, false, None);
@@ -79,6 +83,9 @@ impl Locked<'_> {
 
     /// Memory that vramp holds and that anything can have for the asking.
     pub fn idle_bytes(&self) -> usize {
+        if self.arena.is_asleep() {
+            return 0;
+        }
         self.arena.pooled_bytes() + self.plain.idle() + self.ordered.idle() + self.graphs.idle(false, None)
     }
 }

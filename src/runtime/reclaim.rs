@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use super::device::{Locked, State};
-use crate::arena::{Claim, Marks, Need, Progress, QueueId, Shortfall};
+use crate::arena::{Claim, HostShortage, Marks, Need, Progress, QueueId, Shortfall};
 use crate::driver::DriverError;
 use crate::error::{Error, ErrorKind};
 use crate::graph::Ticket;
@@ -38,6 +38,8 @@ pub(super) enum Requester {
         graph: Option<Ticket>,
     },
     Api,
+    /// vramp's own thread, which runs none of the program's page-out callbacks.
+    Background,
     /// It may take only from lower priorities, and it misses sooner than eat into the headroom.
     Fault {
         region: u64,
@@ -49,7 +51,7 @@ impl Requester {
     fn terms(self, shortfall: Shortfall) -> Shortfall {
         match self {
             Self::Fault { .. } => Shortfall { required: shortfall.wanted, ..shortfall },
-            Self::Hook { .. } | Self::Api => shortfall,
+            Self::Hook { .. } | Self::Api | Self::Background => shortfall,
         }
     }
 }
@@ -57,6 +59,8 @@ impl Requester {
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Failure {
     NoRoom,
+    NoHostRoom(HostShortage),
+    Asleep,
     /// The memory is there, but the work that uses it did not end in time.
     Busy,
     Addresses(DriverError),
@@ -78,10 +82,20 @@ impl Locked<'_> {
     pub fn persist<T>(
         &mut self,
         requester: Requester,
+        attempt: impl FnMut(&mut State, Claim) -> Result<T, Need>,
+    ) -> Result<T, Failure> {
+        self.persist_within(requester, matches!(requester, Requester::Fault { .. }), attempt)
+    }
+
+    /// One that has somewhere else to go `spares_headroom`, and fails sooner than eat into it.
+    pub fn persist_within<T>(
+        &mut self,
+        requester: Requester,
+        spares_headroom: bool,
         mut attempt: impl FnMut(&mut State, Claim) -> Result<T, Need>,
     ) -> Result<T, Failure> {
         let queue = if let Requester::Hook { queue, .. } = requester { queue } else { None };
-        let mut claim = Claim { queue, keep_headroom: true, can_wait: true };
+        let mut claim = Claim { queue, keep_headroom: true, can_wait: true, on_host: false };
         let (mut offerings, mut fragments_left) = (OFFERINGS.iter(), true);
         let maps_before = self.arena.counts.maps;
         let (mut round, mut patient) = (0, false);
@@ -89,6 +103,9 @@ impl Locked<'_> {
             round += 1;
             let hold = round > ROUNDS_BEFORE_HOLDING;
             let is_fault = matches!(requester, Requester::Fault { .. });
+            if self.arena.is_asleep() {
+                break Err(Failure::Asleep);
+            }
             match attempt(self, claim) {
                 Ok(value) => break Ok(value),
                 Err(_) if round >= MOST_ROUNDS => break Err(Failure::Busy),
@@ -98,7 +115,7 @@ impl Locked<'_> {
                 Err(Need::Memory(shortfall)) => match self.reclaim(requester, requester.terms(shortfall)) {
                     Err(failure) => break Err(failure),
                     Ok(Reclaimed::Bytes(1..) | Reclaimed::Contended) => {}
-                    Ok(_) if claim.keep_headroom && !is_fault => claim.keep_headroom = false,
+                    Ok(_) if claim.keep_headroom && !spares_headroom => claim.keep_headroom = false,
                     Ok(_) if std::mem::take(&mut fragments_left) && self.wait_for_fragments(requester, claim, hold) => {
                     }
                     // With nothing else left, long work is likelier than work that waits for this thread.
@@ -114,6 +131,7 @@ impl Locked<'_> {
                         break Err(Failure::NotReady(error));
                     }
                 },
+                Err(Need::HostMemory(shortage)) => break Err(Failure::NoHostRoom(shortage)),
                 Err(Need::Addresses(error)) => break Err(Failure::Addresses(error)),
                 Err(Need::Driver(error)) => break Err(Failure::Driver(error)),
             }
@@ -126,9 +144,14 @@ impl Locked<'_> {
     }
 
     /// Reclaims down to the cap and the headroom, as far as that is possible.
-    pub fn settle_shortfall(&mut self) {
-        let _ = self.persist(Requester::Api, |state, claim| {
-            state.arena.make_room(0, claim).map_err(|need| match need {
+    pub fn settle_shortfall(&mut self, requester: Requester) {
+        self.reclaim_towards(requester, 0);
+    }
+
+    /// Makes room for as many of `bytes` as it can.
+    pub fn reclaim_towards(&mut self, requester: Requester, bytes: usize) {
+        let _ = self.persist(requester, |state, claim| {
+            state.arena.make_room(bytes, claim).map_err(|need| match need {
                 Need::Memory(shortfall) => Need::Memory(Shortfall { required: 0, ..shortfall }),
                 other => other,
             })
@@ -199,6 +222,7 @@ impl Locked<'_> {
                 (Reach::Everywhere, Callbacks::None, Callbacks::SafeInHooks, queue, graph)
             }
             Requester::Api => (Reach::Everywhere, Callbacks::All, Callbacks::All, None, None),
+            Requester::Background => (Reach::Everywhere, Callbacks::None, Callbacks::None, None, None),
             Requester::Fault { region, end } => {
                 (Reach::Below { region, end }, Callbacks::All, Callbacks::All, None, None)
             }
@@ -317,6 +341,8 @@ impl Locked<'_> {
                     format!("{room} is free; vramp holds {held} of {budget}, {pinned} of it pinned weights"),
                 )
             }
+            Failure::NoHostRoom(shortage) => (ErrorKind::OutOfHostMemory, shortage.to_string()),
+            Failure::Asleep => (ErrorKind::Asleep, "vramp is asleep; wake it first".into()),
             Failure::Busy => (ErrorKind::Timeout, "the work that uses the memory did not finish in time".into()),
             Failure::Addresses(error) => (ErrorKind::OutOfAddresses, error.to_string()),
             Failure::NotReady(error) | Failure::Driver(error) => (ErrorKind::Driver, error.to_string()),

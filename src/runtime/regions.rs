@@ -15,7 +15,6 @@ use crate::weights::{Callbacks, PageState, Reach, Region, RegionOptions, RegionS
 
 /// For regions and scratch buffers. No driver has more addresses than this to give.
 const LARGEST_RESERVATION: usize = 64 * 1024 * GIB;
-const TIME_BETWEEN_LOOKS: Duration = Duration::from_millis(50);
 const LONGEST_WAIT_FOR_CALLBACK: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,7 +78,7 @@ impl Runtime {
     /// Backs and pins a range. `None` is a miss: nothing is pinned, and the caller uses a temporary buffer.
     pub fn fault(&self, handle: RegionHandle, offset: usize, size: usize) -> Result<Option<Signature>> {
         let mut state = self.lock_for_change(handle)?;
-        state.yield_to_other_programs();
+        state.look_now_and_then();
         let range = state.checked_range(handle, offset, size)?;
         let requester = Requester::Fault { region: handle.0, end: state.region(handle)?.pages_of(&range).end };
         let fits = size <= state.arena.ledger.budget();
@@ -137,7 +136,10 @@ impl Runtime {
 
     /// Makes the region the last to be evicted, and lifts its watermark.
     pub fn prioritize(&self, handle: RegionHandle) -> Result<()> {
-        self.lock_for_change(handle)?.regions.prioritize(handle.0).ok_or_else(not_a_region)
+        let mut state = self.lock_for_change(handle)?;
+        state.regions.prioritize(handle.0).ok_or_else(not_a_region)?;
+        state.make_way_for(handle.0);
+        Ok(())
     }
 
     /// Makes the region the first to be evicted.
@@ -180,17 +182,6 @@ pub(super) fn not_a_region() -> crate::error::Error {
 impl Locked<'_> {
     pub fn region(&mut self, handle: RegionHandle) -> Result<&mut Region> {
         self.regions.get(handle.0).ok_or_else(not_a_region)
-    }
-
-    /// A pass over resident weights allocates nothing, so it would never notice that the headroom has gone.
-    fn yield_to_other_programs(&mut self) {
-        if self.last_look.elapsed() > TIME_BETWEEN_LOOKS {
-            self.last_look = Instant::now();
-            let victims = Victims { reach: Reach::Everywhere, callbacks: self.allowed_callbacks(Callbacks::All) };
-            if self.arena.room().soft < 0 && self.regions.evictable(victims, 1) > 0 {
-                self.settle_shortfall();
-            }
-        }
     }
 
     fn checked_range(&mut self, handle: RegionHandle, offset: usize, size: usize) -> Result<Range<usize>> {

@@ -5,15 +5,23 @@ use std::str::FromStr;
 
 use crate::arena::Limits;
 use crate::error::{Error, ErrorKind};
-use crate::size::{DeviceSizes, MIB};
+use crate::size::{DeviceSizes, GIB, MIB, Size};
 
 pub const MAX_VRAM_VARIABLE: &str = "VRAMP_MAX_VRAM";
 pub const HEADROOM_VARIABLE: &str = "VRAMP_HEADROOM";
 pub const MODE_VARIABLE: &str = "VRAMP_MODE";
 pub const STATS_VARIABLE: &str = "VRAMP_STATS";
+pub const MAX_HOST_VARIABLE: &str = "VRAMP_MAX_HOST";
+pub const SPILL_VARIABLE: &str = "VRAMP_SPILL";
+pub const AGGRESSIVE_OFFLOAD_VARIABLE: &str = "VRAMP_AGGRESSIVE_OFFLOAD";
+pub const KEEP_BELOW_VARIABLE: &str = "VRAMP_KEEP_BELOW";
+const WATCH_VARIABLE: &str = "VRAMP_WATCH";
 pub const LOG_VARIABLE: &str = "VRAMP_LOG";
 
 const DEFAULT_HEADROOM: usize = 256 * MIB;
+/// On unified memory the headroom is the system's reserve, and is this fraction by default.
+const UNIFIED_HEADROOM_DIVISOR: usize = 16;
+const DEFAULT_KEEP_BELOW: Size = Size::Bytes(GIB);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Mode {
@@ -39,11 +47,29 @@ impl FromStr for Mode {
     }
 }
 
+/// `0` or `1`.
+pub struct Switch(pub bool);
+
+impl FromStr for Switch {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let refusal = || ErrorKind::InvalidArgument.because(format!("{text:?} is neither 0 nor 1"));
+        ["0", "1"].contains(&text.trim()).then(|| Self(text.trim() == "1")).ok_or_else(refusal)
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
     pub max_vram: DeviceSizes,
     pub headroom: DeviceSizes,
+    pub max_host: Option<Size>,
     pub mode: Mode,
+    pub spill: bool,
+    /// With aggressive offloading, the size below which a model is spared.
+    pub keep_below: Option<Size>,
+    /// Whether a thread looks out for memory that other programs take.
+    pub watch: bool,
     pub stats_file: Option<PathBuf>,
     /// What was wrong with the environment. It is told at the first use of a GPU, so other programs stay silent.
     pub complaints: Vec<String>,
@@ -53,28 +79,33 @@ impl Settings {
     pub fn from_environment() -> Self {
         let mut complaints = Vec::new();
         let stats_file = std::env::var_os(STATS_VARIABLE).filter(|path| !path.is_empty());
+        let mut switch = |variable| read(variable, &mut complaints).map(|Switch(on)| on);
+        let [spill, aggressive, watch] = [SPILL_VARIABLE, AGGRESSIVE_OFFLOAD_VARIABLE, WATCH_VARIABLE].map(&mut switch);
+        let keep_below = read(KEEP_BELOW_VARIABLE, &mut complaints).unwrap_or(DEFAULT_KEEP_BELOW);
         Self {
-            max_vram: read(MAX_VRAM_VARIABLE, &mut complaints),
-            headroom: read(HEADROOM_VARIABLE, &mut complaints),
-            mode: read(MODE_VARIABLE, &mut complaints),
+            max_vram: read(MAX_VRAM_VARIABLE, &mut complaints).unwrap_or_default(),
+            headroom: read(HEADROOM_VARIABLE, &mut complaints).unwrap_or_default(),
+            max_host: read(MAX_HOST_VARIABLE, &mut complaints),
+            mode: read(MODE_VARIABLE, &mut complaints).unwrap_or_default(),
+            spill: spill == Some(true),
+            keep_below: (aggressive == Some(true)).then_some(keep_below),
+            watch: watch != Some(false),
             // The program may change its directory before it exits.
             stats_file: stats_file.map(|path| std::path::absolute(&path).unwrap_or(path.into())),
             complaints,
         }
     }
 
-    pub fn limits(&self, ordinal: usize, total: usize) -> Limits {
+    pub fn limits(&self, ordinal: usize, total: usize, is_unified: bool) -> Limits {
+        let usual = DEFAULT_HEADROOM.max(if is_unified { total / UNIFIED_HEADROOM_DIVISOR } else { 0 });
         Limits {
             cap: self.max_vram.for_device(ordinal).map(|size| size.of(total)).filter(|&cap| cap > 0),
-            headroom: self.headroom.for_device(ordinal).map_or(DEFAULT_HEADROOM, |size| size.of(total)),
+            headroom: self.headroom.for_device(ordinal).map_or(usual, |size| size.of(total)),
         }
     }
 }
 
-fn read<T: FromStr<Err = Error> + Default>(variable: &str, complaints: &mut Vec<String>) -> T {
-    let Some(value) = std::env::var_os(variable).filter(|value| !value.is_empty()) else { return T::default() };
-    value.to_string_lossy().parse().unwrap_or_else(|error| {
-        complaints.push(format!("{variable} is ignored: {error}"));
-        T::default()
-    })
+fn read<T: FromStr<Err = Error>>(variable: &str, complaints: &mut Vec<String>) -> Option<T> {
+    let value = std::env::var_os(variable).filter(|value| !value.is_empty())?;
+    value.to_string_lossy().parse().inspect_err(|error| complaints.push(format!("{variable} is ignored: {error}"))).ok()
 }

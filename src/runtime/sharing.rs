@@ -16,7 +16,8 @@ use super::pointers::{PointerFacts, PointerKind};
 use super::reclaim::{Failure, Requester};
 use super::{Answer, Runtime};
 use crate::arena::{Arena, Marks, PageId};
-use crate::driver::{Code, Context, IpcHandle};
+use crate::driver::{Code, Context, IpcHandle, Ordinal};
+use crate::heap::PlainBlock;
 use crate::os::channel::{self, Server};
 use crate::os::tell_user;
 
@@ -80,10 +81,15 @@ impl Sharing {
         self.secrets.remove(&address);
     }
 
-    pub fn import_facts(&self, address: usize) -> Option<PointerFacts> {
+    pub fn import_facts(&self, address: usize, device: Ordinal) -> Option<PointerFacts> {
         let (&start, &Import { size, buffer_id, context, .. }) = self.imports.range(..=address).next_back()?;
         let kind = PointerKind::Plain { buffer_id, context, exportable: false };
-        (address - start < size).then_some(PointerFacts { range: start..start + size, kind, sync_memops: false })
+        (address - start < size).then_some(PointerFacts {
+            range: start..start + size,
+            kind,
+            device,
+            sync_memops: false,
+        })
     }
 
     pub fn close_imports_of(&mut self, arena: &mut Arena, context: Context) {
@@ -121,9 +127,13 @@ impl Runtime {
             return Answer::Refused(Code::OPERATING_SYSTEM);
         };
         let mut state = device.lock();
-        let Some((address, _, Allocation { source: Source::Plain(..), .. })) = state.allocations.around(address) else {
+        let Some((address, _, Allocation { source: Source::Plain(block, _), .. })) = state.allocations.around(address)
+        else {
             return Answer::Refused(Code::INVALID_VALUE);
         };
+        if matches!(block, PlainBlock::Spilled(_)) || state.arena.is_asleep() {
+            return Answer::Refused(Code::NOT_SUPPORTED);
+        }
         if !state.arena.can_export() {
             static TOLD: Once = Once::new();
             TOLD.call_once(|| tell_user("this driver cannot share mapped memory between processes; use --mode count"));
@@ -135,7 +145,8 @@ impl Runtime {
 
     /// Answers an importer, on the server's thread.
     fn hand_over(&self, Handle { secret, address, .. }: Handle) -> Option<(Vec<u8>, Vec<OwnedFd>)> {
-        let is_exporter = |state: &Locked| state.sharing.secrets.get(&address) == Some(&secret);
+        let is_exporter =
+            |state: &Locked| state.sharing.secrets.get(&address) == Some(&secret) && !state.arena.is_asleep();
         let mut state = self.devices_in_use().map(|device| device.lock()).find(is_exporter)?;
         let State { arena, plain, allocations, .. } = &mut *state;
         let &Allocation { size, source: Source::Plain(block, _), .. } = allocations.get(address)? else { return None };

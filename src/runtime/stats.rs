@@ -70,6 +70,18 @@ pub struct DeviceStats {
     pub retries: u64,
     /// Unmaps and releases that the driver refused. Their pages are set aside and tried again.
     pub failed_releases: u64,
+    /// Host memory under live allocations that did not fit.
+    pub spilled_bytes: usize,
+    /// Allocations that got any.
+    pub spills: u64,
+    /// Device memory whose bytes are on the host until `vramp_wake`.
+    pub sleeping_bytes: usize,
+    /// What the process has in its host budget, for all devices together.
+    pub host_bytes: usize,
+    /// The host budget now.
+    pub max_host_bytes: usize,
+    /// File bytes that the process has read and kept out of the page cache, for want of host memory.
+    pub uncached_bytes: usize,
 }
 
 #[derive(Serialize)]
@@ -81,7 +93,7 @@ struct StatsFile {
 }
 
 impl Locked<'_> {
-    fn stats(&mut self) -> DeviceStats {
+    fn stats(&mut self, runtime: &Runtime) -> DeviceStats {
         let ledger = &self.arena.ledger;
         let on_heap = self
             .allocations
@@ -114,6 +126,11 @@ impl Locked<'_> {
             unmaps: self.arena.counts.unmaps,
             retries: self.arena.counts.retries,
             failed_releases: self.arena.counts.failed_releases,
+            spilled_bytes: self.plain.spill.spilled() + self.ordered.spill.spilled(),
+            sleeping_bytes: if self.arena.is_asleep() { self.arena.sleeping_bytes() } else { 0 },
+            host_bytes: runtime.host.held(),
+            max_host_bytes: runtime.host.limit(),
+            uncached_bytes: runtime.transfers.uncached_bytes(),
             ..self.counters
         }
     }
@@ -128,13 +145,13 @@ impl Runtime {
         let device =
             index.ok_or_else(|| ErrorKind::InvalidArgument.because(format!("there is no device {}", ordinal.0)))?;
         let unused = DeviceStats { struct_size: size_of::<DeviceStats>(), device, ..DeviceStats::default() };
-        Ok(self.device_at(device).map_or(unused, |device| device.lock().stats()))
+        Ok(self.device_at(device).map_or(unused, |device| device.lock().stats(self)))
     }
 
     /// Writes the statistics file, if one is wanted and this process used a GPU.
     pub fn write_stats_file(&self) {
         let Some(path) = self.settings.lock().stats_file.clone() else { return };
-        let devices: Vec<_> = self.devices_in_use().map(|device| device.lock().stats()).collect();
+        let devices: Vec<_> = self.devices_in_use().map(|device| device.lock().stats(self)).collect();
         if devices.is_empty() {
             return;
         }

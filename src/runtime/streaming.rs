@@ -46,6 +46,9 @@ impl Runtime {
             if ids.is_empty() {
                 return Ok(());
             }
+            if state.arena.is_asleep() {
+                return Err(state.explain(Failure::Asleep, "acquire a weight"));
+            }
             let is_captured = state.arena.timeline.capture_status(stream) != CaptureStatus::None;
             let context = state.arena.timeline.key(lane.queue).context;
             state.keeping_queue(Some(lane.queue), |state| {
@@ -165,6 +168,11 @@ impl Locked<'_> {
     /// Gives the weights that must be loaded now.
     fn step(&mut self, handle: ModelHandle, ids: &[usize]) -> Result<Vec<usize>> {
         let after_another = self.models.note_running(handle.0);
+        if after_another {
+            self.make_way_for(handle.0);
+        } else if self.model(handle)?.is_between_passes() {
+            self.trim_after_step();
+        }
         if self.model(handle)?.note_step(ids, after_another) {
             self.verify_loads(handle)?;
             self.review(handle, false)?;

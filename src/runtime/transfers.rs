@@ -14,14 +14,13 @@ const MAX_LOCKED_VARIABLE: &str = "VRAMP_MAX_LOCKED";
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FileHandle(pub u64);
 
-/// Locked pages cannot be reclaimed, so a file larger than memory must not be locked whole.
+/// A limit on what is locked in place, within the host budget.
 pub(super) fn lock_limit() -> usize {
-    let available = os::host_memory::available().unwrap_or(usize::MAX);
     let chosen = std::env::var_os(MAX_LOCKED_VARIABLE).filter(|text| !text.is_empty()).and_then(|text| {
         let complain = |error: &Error| os::tell_user(format_args!("{MAX_LOCKED_VARIABLE} is ignored: {error}"));
         text.to_string_lossy().parse::<Size>().inspect_err(complain).ok()
     });
-    chosen.map_or(available / 4 * 3, |size| size.of(available))
+    chosen.map_or(usize::MAX, |size| size.of(os::host_memory::Reading::now().room().min(1 << 60)))
 }
 
 fn not_a_file() -> Error {

@@ -27,6 +27,10 @@ impl Version {
         Self { identity: (metadata.dev(), metadata.ino()), len: metadata.len(), modified }
     }
 
+    pub fn len(self) -> usize {
+        usize::try_from(self.len).unwrap_or(usize::MAX)
+    }
+
     /// Opening anything but a regular file could block, so this comes first.
     pub fn at(path: &Path) -> io::Result<Self> {
         let metadata = fs::metadata(path)?;
@@ -55,7 +59,7 @@ impl OpenFile {
     }
 
     pub fn len(&self) -> usize {
-        usize::try_from(self.version.len).unwrap_or(usize::MAX)
+        self.version.len()
     }
 
     pub fn map(&self) -> io::Result<HostRange> {
@@ -83,6 +87,10 @@ impl OpenFile {
             Err(error) => format!("the file was moved or deleted after it was opened: {error}"),
         };
         Err(file_error(&self.path, offset, reason))
+    }
+
+    pub fn forget_cached(&self, offsets: std::ops::Range<usize>) {
+        crate::os::host_memory::forget_cached(&self.file, offsets);
     }
 
     /// Goes on after short and interrupted reads, and uses no file position.

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::Transfers;
+use crate::arena::{HostBudget, HostCharge, HostUse};
 use crate::driver::{Context, HostRange, SharedMemory};
 use crate::error::{ErrorKind, Result};
 use crate::os::host_memory::page_size;
@@ -12,9 +13,10 @@ use crate::size::{Bytes, MIB};
 const GROWTH_PIECE: usize = 4 * MIB;
 
 pub struct HostBuffer {
-    memory: SharedMemory,
+    pub(super) memory: SharedMemory,
     capacity: usize,
-    size: usize,
+    pub(super) size: usize,
+    charge: HostCharge,
     /// How far past its size it is kept touched, and where that has got to.
     prewarm: usize,
     touched: usize,
@@ -23,11 +25,12 @@ pub struct HostBuffer {
 }
 
 impl HostBuffer {
-    pub fn new(capacity: usize, prewarm: usize) -> Result<Self> {
+    pub fn new(host: &HostBudget, capacity: usize, prewarm: usize) -> Result<Self> {
         let memory = SharedMemory::reserve(capacity).map_err(|error| {
             ErrorKind::OutOfAddresses.because(format!("cannot reserve {} of host addresses: {error}", Bytes(capacity)))
         })?;
-        Ok(Self { memory, capacity, size: 0, prewarm, touched: 0, locked: Vec::new() })
+        let charge = host.charge(0, HostUse::Private)?;
+        Ok(Self { memory, capacity, size: 0, charge, prewarm, touched: 0, locked: Vec::new() })
     }
 
     pub fn base(&self) -> usize {
@@ -53,15 +56,21 @@ impl Transfers {
             let message = format!("{size} bytes is past the buffer's capacity of {}", buffer.capacity);
             return Err(ErrorKind::InvalidArgument.because(message));
         }
-        if size > buffer.size { self.grow(buffer, size) } else { self.shrink(buffer, size) }?;
+        if buffer.charge.resize(size).is_err() {
+            self.unlock_files(size - buffer.size);
+            buffer.charge.resize(size)?;
+        }
+        let resized = if size > buffer.size { self.grow(buffer, size) } else { self.shrink(buffer, size) };
+        resized.inspect_err(|_| _ = buffer.charge.resize(buffer.size))?;
         buffer.size = size;
         Ok(())
     }
 
     fn grow(&self, buffer: &mut HostBuffer, size: usize) -> Result<()> {
         let memory = &buffer.memory;
-        let no_memory =
-            |error| ErrorKind::OutOfMemory.because(format!("cannot grow to {} of host memory: {error}", Bytes(size)));
+        let no_memory = |error| {
+            ErrorKind::OutOfHostMemory.because(format!("cannot grow to {} of host memory: {error}", Bytes(size)))
+        };
         self.share_out(pieces(buffer.size..size).map(|piece| move || memory.populate(piece).map_err(no_memory)))
             .inspect_err(|_| _ = memory.discard_from(buffer.size.next_multiple_of(page_size())))?;
         let ahead = buffer.touched.max(size)..size.saturating_add(buffer.prewarm).min(buffer.capacity);

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
+use crate::arena::{HostBudget, HostCharge, HostUse};
 use crate::driver::{Context, Driver, HostRange, twice};
 use crate::size::Bytes;
 use crate::sync::{self, Mutex, RwLock};
@@ -46,6 +47,7 @@ struct Lease {
     owner: Arc<Life>,
     /// The other contexts that have copied from it.
     guests: Vec<Arc<Life>>,
+    charge: Option<HostCharge>,
 }
 
 /// A page-locked range. Dropping it waits for the device, or is put off until no capture is open.
@@ -54,6 +56,7 @@ pub struct Registration {
     range: HostRange,
     owner: Arc<Life>,
     guests: Mutex<Vec<Arc<Life>>>,
+    charge: Option<HostCharge>,
 }
 
 impl Registration {
@@ -74,7 +77,12 @@ impl Registration {
 impl Drop for Registration {
     fn drop(&mut self) {
         let guests = std::mem::take(self.guests.get_mut());
-        self.locks.retire(Lease { range: self.range.clone(), owner: self.owner.clone(), guests });
+        self.locks.retire(Lease {
+            range: self.range.clone(),
+            owner: self.owner.clone(),
+            guests,
+            charge: self.charge.take(),
+        });
     }
 }
 
@@ -87,6 +95,7 @@ struct Listing {
 
 pub struct Locks {
     pub driver: &'static Driver,
+    pub host: HostBudget,
     limit: LazyLock<usize>,
     locked_bytes: AtomicUsize,
     /// Counts the times that memory was unlocked, after which a refused range is worth another try.
@@ -102,9 +111,10 @@ pub struct Locks {
 }
 
 impl Locks {
-    pub fn new(driver: &'static Driver, limit: fn() -> usize) -> Self {
+    pub fn new(driver: &'static Driver, host: HostBudget, limit: fn() -> usize) -> Self {
         Self {
             driver,
+            host,
             limit: LazyLock::new(limit),
             locked_bytes: AtomicUsize::new(0),
             releases: AtomicUsize::new(0),
@@ -130,7 +140,7 @@ impl Locks {
     /// `None` if the limit, the system or the driver refuses.
     pub fn register(self: &Arc<Self>, range: &HostRange, kind: Kind, demand: Demand) -> Option<Arc<Registration>> {
         let Range { start, end } = range.addresses();
-        self.charge(end - start, demand.repeated)?;
+        let charge = Some(self.charge(end - start, kind, demand.repeated)?);
         let owner = self.life_of(demand.context);
         if let Err(error) = self.ask_driver(range, kind, demand.context) {
             self.locked_bytes.fetch_sub(end - start, Ordering::Relaxed);
@@ -139,7 +149,8 @@ impl Locks {
             });
             return None;
         }
-        let registration = Registration { locks: self.clone(), range: range.clone(), owner, guests: Mutex::default() };
+        let registration =
+            Registration { locks: self.clone(), range: range.clone(), owner, guests: Mutex::default(), charge };
         let registration = Arc::new(registration);
         if kind == Kind::Program {
             let listing =
@@ -149,17 +160,23 @@ impl Locks {
         Some(registration)
     }
 
-    fn charge(&self, size: usize, repeated: bool) -> Option<()> {
+    fn charge(&self, size: usize, kind: Kind, repeated: bool) -> Option<HostCharge> {
+        if kind == Kind::File && self.host.is_unified() {
+            return None;
+        }
         // What is sent once must not crowd out what is sent in every pass.
-        let limit = if repeated { *self.limit } else { *self.limit / 2 };
+        let limit = self.host.limit().min(*self.limit) / if repeated { 1 } else { 2 };
         let add = |locked: usize| locked.checked_add(size).filter(|total| *total <= limit);
-        let charged = self.locked_bytes.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).ok();
-        if charged.is_none() && limit > 0 {
+        let charge =
+            self.host.charge(size, if kind == Kind::File { HostUse::PageCache } else { HostUse::Private }).ok();
+        let charge =
+            charge.filter(|_| self.locked_bytes.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).is_ok());
+        if charge.is_none() && limit > 0 {
             self.told_of_limit.call_once(|| {
                 tracing::warn!(limit = %Bytes(limit), "page-locking has reached its limit; transfers will be slower");
             });
         }
-        charged.map(drop)
+        charge
     }
 
     fn ask_driver(&self, range: &HostRange, kind: Kind, context: Context) -> Result<(), Box<dyn std::error::Error>> {
@@ -191,6 +208,10 @@ impl Locks {
     /// The program may unlock its memory at any time, so the answer is never kept.
     pub fn is_locked_by_program(&self, addresses: &Range<usize>) -> bool {
         self.driver.is_page_locked(addresses) && self.first_listed(addresses).is_none()
+    }
+
+    pub fn is_capturing(&self) -> bool {
+        self.is_capturing.load(Ordering::SeqCst)
     }
 
     pub fn set_capturing(&self, is_capturing: bool) {
@@ -225,7 +246,7 @@ impl Locks {
         self.unlock(lease);
     }
 
-    fn unlock(&self, Lease { range, owner, guests }: Lease) {
+    fn unlock(&self, Lease { range, owner, guests, charge }: Lease) {
         let driver = self.driver;
         for guest in guests.iter().filter(|guest| guest.goes_on()) {
             let _ = driver.within(guest.context, || driver.relaxed(|| driver.synchronize()));
@@ -236,10 +257,11 @@ impl Locks {
             if let Err(error) = twice(unregister) {
                 tracing::warn!(size = %Bytes(end - start), %error, "host memory stays page-locked");
                 // New memory at these addresses would be mistaken for the old pages.
-                return std::mem::forget(range);
+                return std::mem::forget((range, charge));
             }
             self.listings.lock().remove(&start);
         }
+        drop(charge);
         self.locked_bytes.fetch_sub(end - start, Ordering::Relaxed);
         self.releases.fetch_add(1, Ordering::Release);
     }

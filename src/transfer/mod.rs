@@ -8,7 +8,9 @@ mod host_buffer;
 mod locker;
 mod locks;
 mod piece;
+mod pressure;
 mod ring;
+mod saved;
 mod source;
 mod staging;
 mod workers;
@@ -24,8 +26,10 @@ use rustc_hash::FxHashMap;
 
 pub use descriptor::FilePlace;
 pub use host_buffer::HostBuffer;
+pub use saved::SavedPages;
 pub use source::Source;
 
+use crate::arena::HostBudget;
 use crate::driver::{CaptureStatus, Context, Driver, HostBytes, Stream};
 use crate::error::{ErrorKind, Result};
 use crate::size::MIB;
@@ -34,6 +38,7 @@ use file::{OpenFile, Version, file_error};
 use locker::Locker;
 use locks::{Demand, Locks};
 use piece::{Piece, Route};
+use pressure::Uncached;
 use ring::{SLOT_SIZE, Target};
 use source::Origin;
 use staging::Staging;
@@ -49,18 +54,20 @@ pub struct Transfers {
     locker: Arc<Locker>,
     lockers: Workers,
     staging: Staging,
+    uncached: Mutex<Uncached>,
     /// By name too, since a source fails once the name that it was opened under is gone.
     files: Mutex<FxHashMap<(PathBuf, Version), Weak<Origin>>>,
 }
 
 impl Transfers {
     /// `lock_limit` gives the most bytes to page-lock in place. It is called once, when that is first wanted.
-    pub fn new(driver: &'static Driver, lock_limit: fn() -> usize) -> Self {
+    pub fn new(driver: &'static Driver, host: &HostBudget, lock_limit: fn() -> usize) -> Self {
         Self {
             driver,
-            locker: Arc::new(Locker::new(Locks::new(driver, lock_limit))),
+            locker: Arc::new(Locker::new(Locks::new(driver, host.clone(), lock_limit))),
             lockers: Workers::new("vramp-lock", LOCKING_THREADS),
-            staging: Staging::new(driver),
+            staging: Staging::new(driver, host.clone()),
+            uncached: Mutex::default(),
             files: Mutex::default(),
         }
     }
@@ -131,8 +138,12 @@ impl Transfers {
                 for (offsets, route) in piece.routes(&from.offsets, demand) {
                     was_read |= matches!(route, Route::Staged);
                     match route {
-                        Route::Direct(bytes) => self.driver.queue_upload(address(offsets.start), &bytes, stream)?,
-                        Route::Staged => self.staging.upload(target, address(offsets.start), &read, offsets)?,
+                        Route::Direct(bytes, _locked) => {
+                            self.driver.queue_upload(address(offsets.start), &bytes, stream)?
+                        }
+                        Route::Staged => self.reading_through_the_cache(from, offsets.clone(), repeated, || {
+                            self.staging.upload(target, address(offsets.start), &read, offsets)
+                        })?,
                     }
                 }
             }

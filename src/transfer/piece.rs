@@ -6,7 +6,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::locker::{Locked, Locker};
-use super::locks::Demand;
+use super::locks::{Demand, Registration};
 use crate::driver::{HostBytes, HostRange};
 use crate::sync::RwLock;
 
@@ -43,7 +43,8 @@ impl Span {
 
 /// How some bytes travel.
 pub enum Route {
-    Direct(HostRange),
+    /// With what keeps the bytes locked until the copy is queued, unless the program does.
+    Direct(HostRange, Option<Arc<Registration>>),
     Staged,
 }
 
@@ -130,9 +131,11 @@ impl Piece {
         let route = |(span, part): (&Span, Range<usize>)| {
             let direct = span.locked().map(|Locked { bytes, registration }| {
                 registration.note_use(demand.context);
-                bytes.slice(part.start - span.offsets.start..part.end - span.offsets.start)
+                let bytes = bytes.slice(part.start - span.offsets.start..part.end - span.offsets.start);
+                Route::Direct(bytes, Some(registration.clone()))
             });
-            let route = direct.or_else(|| self.locked_by_program(&part)).map_or(Route::Staged, Route::Direct);
+            let by_program = || self.locked_by_program(&part).map(|bytes| Route::Direct(bytes, None));
+            let route = direct.or_else(by_program).unwrap_or(Route::Staged);
             (part, route)
         };
         overlaps(&self.spans.read(), wanted).map(route).collect()
@@ -144,6 +147,14 @@ impl Piece {
             overlaps(&spans, wanted)
                 .all(|(span, part)| span.locked().is_some() || self.locked_by_program(&part).is_some())
         })
+    }
+
+    /// Gives up its locks, which waits for the whole device. It is tried again at its next use.
+    pub fn unlock(&self) {
+        let take =
+            |span: &mut Span| span.locked().is_some().then(|| std::mem::replace(&mut span.state, State::Untried));
+        let locked: Vec<_> = self.spans.write().iter_mut().filter_map(take).collect();
+        drop(locked);
     }
 
     /// Unlocks it on this thread. A background thread that still holds the piece will find nothing to touch.

@@ -5,6 +5,7 @@ use std::sync::Once;
 
 use rustc_hash::FxHashMap;
 
+use crate::arena::{HostBudget, HostCharge, HostUse};
 use crate::driver::{Context, Driver, DriverResult, Event, StagingBuffer, Stream};
 use crate::size::MIB;
 use crate::sync::{Mutex, ThreadToken};
@@ -35,6 +36,7 @@ impl Target {
 pub struct Slot {
     pub buffer: StagingBuffer,
     copied: Event,
+    _charge: HostCharge,
 }
 
 /// The slots of one context.
@@ -61,13 +63,14 @@ impl Slots {
 /// Its methods need the target's context current, and the thread in the relaxed capture mode.
 pub struct Ring {
     driver: &'static Driver,
+    host: HostBudget,
     contexts: Mutex<FxHashMap<Context, Slots>>,
     told_of_refusal: Once,
 }
 
 impl Ring {
-    pub fn new(driver: &'static Driver) -> Self {
-        Self { driver, contexts: Mutex::default(), told_of_refusal: Once::new() }
+    pub fn new(driver: &'static Driver, host: HostBudget) -> Self {
+        Self { driver, host, contexts: Mutex::default(), told_of_refusal: Once::new() }
     }
 
     /// A slot that can be had without waiting.
@@ -108,11 +111,11 @@ impl Ring {
         slot.map(|slot| self.wait_for(target, slot)).transpose()
     }
 
-    fn create_slot(&self) -> DriverResult<Slot> {
-        let copied = self.driver.create_event()?;
+    fn create_slot(&self) -> crate::error::Result<Slot> {
+        let (_charge, copied) = (self.host.charge(SLOT_SIZE, HostUse::Private)?, self.driver.create_event()?);
         let buffer =
             self.driver.create_staging_buffer(SLOT_SIZE).inspect_err(|_| _ = self.driver.destroy_event(copied));
-        Ok(Slot { buffer: buffer?, copied })
+        Ok(Slot { buffer: buffer?, copied, _charge })
     }
 
     /// Queues the copy that uses a slot, and marks its end.
@@ -167,7 +170,7 @@ impl Ring {
         };
         let (driver, all): (_, Vec<_>) = (self.driver, self.contexts.lock().iter_mut().map(take).collect());
         for (context, slots) in all {
-            for Slot { buffer, copied } in slots {
+            for Slot { buffer, copied, _charge } in slots {
                 let free = || {
                     driver.wait_for_event(copied)?;
                     driver.destroy_staging_buffer(buffer).and(driver.destroy_event(copied))

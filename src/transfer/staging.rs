@@ -10,6 +10,7 @@ use rayon_core::Scope;
 
 use super::ring::{Ring, SLOT_SIZE, Slot, Target};
 use super::workers::Workers;
+use crate::arena::HostBudget;
 use crate::driver::{Context, Driver};
 use crate::error::{ErrorKind, Result};
 
@@ -58,8 +59,8 @@ pub struct Staging {
 }
 
 impl Staging {
-    pub fn new(driver: &'static Driver) -> Self {
-        Self { driver, ring: Ring::new(driver), workers: Workers::new("vramp-copy", MOST_AT_ONCE) }
+    pub fn new(driver: &'static Driver, host: HostBudget) -> Self {
+        Self { driver, ring: Ring::new(driver, host), workers: Workers::new("vramp-copy", MOST_AT_ONCE) }
     }
 
     /// Gives `work` the workers, unless there is too little to share out.

@@ -1,5 +1,7 @@
 //! A device's models, which give up memory from the one that has waited longest.
 
+use rustc_hash::FxHashMap;
+
 use super::Model;
 use crate::arena::Arena;
 
@@ -8,6 +10,8 @@ pub struct Models {
     /// The latest to run comes last.
     all: Vec<(u64, Model)>,
     pub evicted_bytes: usize,
+    /// The bytes that each model has lost since these were last taken.
+    pub dropped: FxHashMap<u64, usize>,
 }
 
 impl Models {
@@ -24,6 +28,7 @@ impl Models {
     }
 
     pub fn remove(&mut self, id: u64) -> Option<Model> {
+        self.dropped.remove(&id);
         self.position(id).map(|position| self.all.remove(position).1)
     }
 
@@ -48,10 +53,17 @@ impl Models {
 
     /// Moves at least `bytes` to the arena's pool if it can, rings last, and says how many it moved.
     pub fn evict(&mut self, arena: &mut Arena, bytes: usize, spared: Option<u64>) -> usize {
+        self.evict_chosen(arena, bytes, |id, _| Some(id) != spared)
+    }
+
+    pub fn evict_chosen(&mut self, arena: &mut Arena, bytes: usize, is_chosen: impl Fn(u64, &Model) -> bool) -> usize {
         let mut evicted = 0;
         for ring_too in [false, true] {
-            for (_, model) in self.all.iter_mut().filter(|(id, _)| Some(*id) != spared) {
-                evicted += model.evict(arena, bytes.saturating_sub(evicted), ring_too);
+            for (id, model) in self.all.iter_mut().filter(|(id, model)| is_chosen(*id, model)) {
+                if let taken @ 1.. = model.evict(arena, bytes.saturating_sub(evicted), ring_too) {
+                    evicted += taken;
+                    *self.dropped.entry(*id).or_default() += taken;
+                }
             }
         }
         self.evicted_bytes += evicted;

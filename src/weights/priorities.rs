@@ -65,6 +65,8 @@ pub struct Regions {
     ordered: Vec<(u64, Region)>,
     positions: FxHashMap<u64, usize>,
     pub evicted_bytes: usize,
+    /// The bytes that each region has lost since these were last taken.
+    pub dropped: FxHashMap<u64, usize>,
 }
 
 impl Victims {
@@ -106,6 +108,11 @@ impl Regions {
     }
 
     pub fn remove(&mut self, id: u64) -> Option<Region> {
+        self.dropped.remove(&id);
+        self.take_out(id)
+    }
+
+    fn take_out(&mut self, id: u64) -> Option<Region> {
         let position = self.positions.remove(&id)?;
         let (_, region) = self.ordered.remove(position);
         self.renumber(position..self.ordered.len());
@@ -123,7 +130,7 @@ impl Regions {
 
     /// Moves a region to the top and lifts its watermark.
     pub fn prioritize(&mut self, id: u64) -> Option<()> {
-        let mut region = self.remove(id)?;
+        let mut region = self.take_out(id)?;
         region.set_watermark(usize::MAX);
         self.insert(id, region);
         Some(())
@@ -188,10 +195,42 @@ impl Regions {
                 region.evict(arena, index);
                 region.lower_watermark(index);
                 eviction.evicted += size;
+                *self.dropped.entry(*id).or_default() += size;
             }
         }
         self.evicted_bytes += eviction.evicted;
         eviction
+    }
+
+    /// Evicts all that can be loaded again from the chosen regions. Their watermarks stay, so nothing misses for it.
+    pub fn drop_reloadable(&mut self, arena: &mut Arena, is_chosen: impl Fn(u64, &Region) -> bool) {
+        for (id, region) in
+            self.ordered.iter_mut().filter(|(id, region)| region.page_out.is_none() && is_chosen(*id, region))
+        {
+            for index in region.evictable(0, false).collect::<Vec<_>>() {
+                region.evict(arena, index);
+                self.evicted_bytes += region.page_bytes(index);
+                *self.dropped.entry(*id).or_default() += region.page_bytes(index);
+            }
+        }
+    }
+
+    pub fn watermarks(&self) -> Vec<(u64, usize)> {
+        self.ordered.iter().map(|(id, region)| (*id, region.watermark())).collect()
+    }
+
+    /// Takes what has been lowered since `watermarks` for another program's doing, to be undone by `regain`.
+    pub fn note_yielded(&mut self, watermarks: Vec<(u64, usize)>) {
+        for (id, earlier) in watermarks {
+            if let Some(region) = self.get(id).filter(|region| region.watermark() < earlier) {
+                region.yielded_from = region.yielded_from.max(Some(earlier));
+            }
+        }
+    }
+
+    /// Shares out room among the regions that yielded, from the highest priority.
+    pub fn regain(&mut self, room: usize) {
+        self.ordered.iter_mut().rev().fold(room, |room, (_, region)| room.saturating_sub(region.regain(room)));
     }
 
     /// Evicts the page if it was `saved` and has not been pinned since. Says how many bytes that freed.
@@ -204,6 +243,7 @@ impl Regions {
         region.lower_watermark(page_out.index);
         let size = region.page_bytes(page_out.index);
         self.evicted_bytes += size;
+        *self.dropped.entry(page_out.region).or_default() += size;
         size
     }
 }

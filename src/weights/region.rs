@@ -80,6 +80,8 @@ pub struct Region {
     watermark: usize,
     /// Pressure does not take the watermark below this page.
     limit: usize,
+    /// Where the watermark stood before another program took memory.
+    pub(super) yielded_from: Option<usize>,
     /// A model has its addresses, so every fault misses.
     pub is_lent: bool,
     pub(super) page_out: Option<PageOutCallback>,
@@ -99,6 +101,7 @@ impl Region {
             resident_bytes: 0,
             watermark: span.div_ceil(page_size),
             limit: 0,
+            yielded_from: None,
             is_lent: false,
             page_out: options.page_out.clone(),
             page_out_in_hooks: options.page_out_in_hooks,
@@ -208,7 +211,21 @@ impl Region {
     }
 
     pub fn set_watermark(&mut self, bytes: usize) {
-        self.watermark = bytes.min(self.size).div_ceil(self.page_size);
+        (self.watermark, self.yielded_from) = (bytes.min(self.size).div_ceil(self.page_size), None);
+    }
+
+    /// Lifts the watermark over up to `bytes` of what was yielded, and says over how many.
+    pub(super) fn regain(&mut self, bytes: usize) -> usize {
+        let Some(earlier) = self.yielded_from else { return 0 };
+        let lacking =
+            (0..self.watermark.min(self.slots.len())).filter(|index| self.slots[*index].page.is_none()).count();
+        let affordable = (bytes / self.page_size).saturating_sub(lacking);
+        let pages = affordable.min(earlier.min(self.slots.len()).saturating_sub(self.watermark));
+        self.watermark += pages;
+        if self.watermark >= earlier.min(self.slots.len()) {
+            (self.watermark, self.yielded_from) = (self.watermark.max(earlier), None);
+        }
+        (lacking + pages) * self.page_size
     }
 
     pub fn set_limit(&mut self, bytes: usize) {

@@ -82,7 +82,7 @@ fn host_bytes(bytes: &'static [u8]) -> HostBytes {
 
 /// Starts 100 bytes before the edge of a page, as memory from malloc might.
 fn unaligned_noise(len: usize) -> &'static [u8] {
-    let bytes = noise(len + 2 * page_size()).leak();
+    let bytes = for_ever(noise(len + 2 * page_size()));
     &bytes[bytes.as_ptr().align_offset(page_size()) + page_size() - 100..][..len]
 }
 

@@ -35,7 +35,7 @@ def program(name, *arguments):
 
 def result(command, **variables):
     """The JSON on the last line of a program's output."""
-    finished = support.run(*command, **variables)
+    finished = support.run(*command, VRAMP_WATCH=1, **variables)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     return json.loads(finished.stdout.splitlines()[-1])
 

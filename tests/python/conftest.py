@@ -36,7 +36,7 @@ def cuda(attached):
     import vramp
 
     with mock.patch.dict(os.environ):
-        vramp.init(max_vram=0, headroom=0)
+        vramp.init(max_vram=0, headroom=0, max_host="1G")
         yield attached
     gc.collect()
     attached.cuCtxSynchronize()

@@ -28,7 +28,9 @@ SECONDS_BEFORE_HUNG = 300
 def environment(**variables):
     """The caller's environment without its settings for vramp or PyTorch."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith(("VRAMP_", "PYTORCH_", "LD_PRE"))}
-    return kept | {"PYTHONPATH": os.pathsep.join(IMPORT_PATH)} | {name: str(value) for name, value in variables.items()}
+    # The watching thread's driver calls would take failures that a test aims at its own.
+    kept |= {"PYTHONPATH": os.pathsep.join(IMPORT_PATH), "VRAMP_WATCH": "0"}
+    return kept | {name: str(value) for name, value in variables.items()}
 
 
 def run(*arguments, cwd=None, stdin="", **variables):

@@ -16,8 +16,9 @@ from vramp import _abi, _library, _stats
 SIZE = 8 * MIB
 HUGE = 2**64 - 1
 UNTOUCHED = 0x5A
-KINDS = ("region", "scratch", "graph", "model", "file", "host_buffer")
+KINDS = ("region", "scratch", "graph", "model", "file", "host_buffer", "listener")
 HOST_BYTES = ctypes.create_string_buffer(MIB)
+ON_DROP = _abi.OnDropFunction(lambda *_: None)
 
 
 def parameter(good, **others):
@@ -64,7 +65,7 @@ def from_the_future(struct):
     return sized(struct, sizeof(struct) + 8, tail=1)
 
 
-REGION, SCRATCH, GRAPH, MODEL, FILE, HOST_BUFFER = map(handle, KINDS)
+REGION, SCRATCH, GRAPH, MODEL, FILE, HOST_BUFFER, LISTENER = map(handle, KINDS)
 NO_SUCH_DEVICES = [-1, 2, 64, 2**31 - 1, -(2**31)]
 DEVICE = parameter(0, INVALID_ARGUMENT=NO_SUCH_DEVICES, NO_CONTEXT=[1])
 RESERVATION = parameter(SIZE, INVALID_ARGUMENT=[0], LIMIT_EXCEEDED=[2**63, HUGE])
@@ -225,6 +226,14 @@ CASES = {
     "vramp_version": {},
     "vramp_last_error": {},
     "vramp_trim": {},
+    "vramp_sleep": {},
+    "vramp_wake": {},
+    "vramp_listener_create": {
+        "on_drop": parameter(lambda _: ON_DROP, INVALID_ARGUMENT=[lambda _: _abi.OnDropFunction()]),
+        "user_data": parameter(None, OK=[HUGE]),
+        "listener": required(c_void_p),
+    },
+    "vramp_listener_destroy": {"listener": LISTENER},
     "vramp_init": {
         "settings": parameter(
             sized(_abi.Settings),
@@ -232,6 +241,7 @@ CASES = {
                 *wrong_sizes(_abi.Settings),
                 *(sized(_abi.Settings, max_vram=text, headroom=b"64M") for text in BAD_AMOUNTS),
                 *(sized(_abi.Settings, max_vram=b"64M", headroom=text) for text in BAD_AMOUNTS),
+                *(sized(_abi.Settings, max_vram=b"64M", max_host=text) for text in BAD_AMOUNTS),
             ],
             UNSUPPORTED=[from_the_future(_abi.Settings)],
             OK=[None],
@@ -313,6 +323,7 @@ def create(library, kind, stream):
     arguments = {"region": (0, SIZE, None, made), "scratch": (0, SIZE, made, c_uint64()), "graph": (stream, 0, made)}
     arguments["model"] = arguments["region"]
     arguments["host_buffer"] = (SIZE, 0, made, c_void_p())
+    arguments["listener"] = (ON_DROP, None, made)
     arguments["file"] = (bytes(LIBRARY), made, None)
     assert getattr(library, maker(kind))(*arguments[kind]) == 0
     return made.value

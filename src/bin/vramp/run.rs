@@ -7,7 +7,10 @@ use std::process::Command;
 use std::str::FromStr;
 
 use vramp::os::launch;
-use vramp::runtime::settings::{HEADROOM_VARIABLE, MAX_VRAM_VARIABLE, MODE_VARIABLE, Mode, STATS_VARIABLE};
+use vramp::runtime::settings::{
+    AGGRESSIVE_OFFLOAD_VARIABLE, HEADROOM_VARIABLE, KEEP_BELOW_VARIABLE, MAX_HOST_VARIABLE, MAX_VRAM_VARIABLE,
+    MODE_VARIABLE, Mode, SPILL_VARIABLE, STATS_VARIABLE, Switch,
+};
 use vramp::size::{DeviceSizes, Size};
 
 use crate::failure::{Outcome, Status};
@@ -27,6 +30,18 @@ pub struct Options {
     /// What is kept free on the device for other programs [default: 256M]
     #[arg(long, value_name = "SIZE")]
     headroom: Option<OsString>,
+    /// The most host memory that vramp may lock or fill: a size, or a share of what is available [default: 75%]
+    #[arg(long, value_name = "SIZE")]
+    max_host: Option<OsString>,
+    /// Give an allocation that does not fit host memory, so that the program slows down instead of failing
+    #[arg(long)]
+    spill: bool,
+    /// On unified memory, drop a model's weights as soon as another takes over, and trim after each step
+    #[arg(long)]
+    aggressive_offload: bool,
+    /// The size below which --aggressive-offload spares a model [default: 1G]
+    #[arg(long, value_name = "SIZE")]
+    keep_below: Option<OsString>,
     /// arena serves allocations, count leaves them to the driver but caps them, off does nothing [default: arena]
     #[arg(long, value_name = "arena|count|off")]
     mode: Option<OsString>,
@@ -50,9 +65,14 @@ pub fn run(options: Options) -> Outcome {
     let mut command = Command::new(program);
     command.args(arguments);
 
-    let settings: [(_, _, _, Check); 4] = [
+    let on = |given: bool| given.then(|| OsString::from("1"));
+    let settings: [(_, _, _, Check); 8] = [
         ("--max-vram", MAX_VRAM_VARIABLE, options.max_vram, readable_as::<DeviceSizes>),
         ("--headroom", HEADROOM_VARIABLE, options.headroom, readable_as::<DeviceSizes>),
+        ("--max-host", MAX_HOST_VARIABLE, options.max_host, readable_as::<Size>),
+        ("--spill", SPILL_VARIABLE, on(options.spill), readable_as::<Switch>),
+        ("--aggressive-offload", AGGRESSIVE_OFFLOAD_VARIABLE, on(options.aggressive_offload), readable_as::<Switch>),
+        ("--keep-below", KEEP_BELOW_VARIABLE, options.keep_below, readable_as::<Size>),
         ("--mode", MODE_VARIABLE, options.mode, readable_as::<Mode>),
         ("--stats", STATS_VARIABLE, options.stats, stats_path),
     ];
@@ -70,8 +90,7 @@ pub fn run(options: Options) -> Outcome {
     launch::preload(&mut command, &libraries)
         .map_err(|error| Status::CannotPreload.because(format!("cannot preload the library: {error}")))?;
 
-    if setting("--comfyui", COMFYUI_VARIABLE, options.comfyui.then(|| "1".into()), switch)?.is_some_and(|on| on == "1")
-    {
+    if setting("--comfyui", COMFYUI_VARIABLE, on(options.comfyui), readable_as::<Switch>)?.is_some_and(|on| on == "1") {
         let package = File::Package.find().map_err(|failure| Status::CannotPreload.because(failure.message))?;
         launch::import_first(&mut command, &package.join("compat"))
             .map_err(|error| Status::CannotPreload.because(format!("cannot set Python's import path: {error}")))?;
@@ -97,10 +116,6 @@ fn setting(option: &str, variable: &str, given: Option<OsString>, check: Check) 
 fn readable_as<T: FromStr<Err: ToString>>(value: OsString) -> Result<OsString, String> {
     value.to_string_lossy().parse::<T>().map_err(|error| error.to_string())?;
     Ok(value)
-}
-
-fn switch(value: OsString) -> Result<OsString, String> {
-    if value == "0" || value == "1" { Ok(value) } else { Err(format!("{value:?} is neither 0 nor 1")) }
 }
 
 /// The simulator takes plain byte counts.

@@ -127,6 +127,15 @@ impl Model {
         self.paging.resident_bytes() + self.paging.ring_bytes()
     }
 
+    pub fn weight_bytes(&self) -> usize {
+        self.catalog.bytes
+    }
+
+    /// Whether the latest step was the last of a pass.
+    pub fn is_between_passes(&self) -> bool {
+        self.schedule.position() == 0
+    }
+
     pub fn check(&self, ids: &[usize]) -> Result<()> {
         self.catalog.check(ids)
     }

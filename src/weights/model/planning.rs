@@ -71,7 +71,9 @@ impl Model {
         if !is_wholesale && self.schedule.learn(ids) {
             self.planning.order_changed();
         }
-        self.budget.step(after_another_model) || self.planning.plan.is_none()
+        // Otherwise a model that has slept would stream until its next review, however much room there is.
+        let has_lost_all = self.paging.squeezed && self.held_bytes() == 0;
+        self.budget.step(after_another_model) || self.planning.plan.is_none() || has_lost_all
     }
 
     pub fn heap_need(&mut self, now: HeapUse) -> usize {

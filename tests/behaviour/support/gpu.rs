@@ -30,6 +30,11 @@ impl Block {
         Self { address, size, tag }
     }
 
+    /// Where a copy of it should be.
+    pub fn at(self, address: usize) -> Self {
+        Self { address, ..self }
+    }
+
     pub fn overlaps(&self, other: &Block) -> bool {
         self.address < other.address + other.size && other.address < self.address + self.size
     }
@@ -209,6 +214,13 @@ impl Gpu {
         let region = self.region(size);
         assert_eq!(self.sweep(region), 0);
         region
+    }
+
+    /// With a round of the watch before and after.
+    pub fn another_program_holds(&self, bytes: usize) {
+        self.look_around();
+        self.sim().set("foreign_bytes:0", bytes);
+        self.look_around();
     }
 
     pub fn on_another_thread<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {

@@ -1,9 +1,11 @@
 mod gpu;
+mod host;
 mod network;
 mod process;
 mod simulator;
 
 pub use gpu::{Block, Gate, Gpu};
+pub use host::{Host, TemporaryFile, for_ever};
 pub use network::Network;
 pub use process::Machine;
 pub use simulator::ALWAYS;

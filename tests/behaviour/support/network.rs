@@ -1,23 +1,32 @@
 //! A model whose every weight has a word of its own, and is checked at every use.
 #![allow(unsafe_code)]
 
+use std::fs::File;
+use std::io::Write;
+
 use vramp::driver::HostBytes;
 use vramp::runtime::ModelHandle;
 use vramp::transfer::Source;
 use vramp::weights::{ModelOptions, ModelStats};
 
-use super::{Block, GIB, Gpu, Ordinal, Stream};
+use super::{Block, GIB, Gpu, Ordinal, Stream, TemporaryFile, for_ever};
 
 pub struct Network {
     gpu: &'static Gpu,
     pub model: ModelHandle,
     pub weights: Vec<Block>,
+    file: TemporaryFile,
 }
 
 impl Network {
     pub fn empty(gpu: &'static Gpu, budget: Option<usize>) -> Self {
         let options = ModelOptions { capacity: GIB, budget, ..ModelOptions::default() };
-        Self { gpu, model: gpu.create_model(Ordinal(0), options).unwrap(), weights: Vec::new() }
+        Self {
+            gpu,
+            model: gpu.create_model(Ordinal(0), options).unwrap(),
+            weights: Vec::new(),
+            file: TemporaryFile::new(),
+        }
     }
 
     pub fn new(gpu: &'static Gpu, budget: Option<usize>, sizes: &[usize]) -> Self {
@@ -26,10 +35,25 @@ impl Network {
         network
     }
 
+    pub fn in_file(gpu: &'static Gpu, sizes: &[usize]) -> Self {
+        let mut network = Self::empty(gpu, None);
+        let mut file = File::create(network.file.path()).unwrap();
+        let tags: Vec<_> = sizes.iter().map(|_| fastrand::u32(1..)).collect();
+        sizes.iter().zip(&tags).for_each(|(size, tag)| file.write_all(&tag.to_ne_bytes().repeat(size / 4)).unwrap());
+        let mut offset = 0;
+        for (size, tag) in sizes.iter().zip(tags) {
+            let source = gpu.transfers().file(network.file.path(), offset, *size).unwrap();
+            let (_, address) = gpu.declare_weight(network.model, &source, None).unwrap();
+            network.weights.push(Block::of(address, *size, tag));
+            offset += *size as u64;
+        }
+        network
+    }
+
     /// Host memory that is never freed, with the word that fills it.
     pub fn source(&self, size: usize) -> (Source, u32) {
         let tag = fastrand::u32(1..);
-        let words = vec![tag; size.div_ceil(4)].leak();
+        let words = for_ever(vec![tag; size.div_ceil(4)]);
         // SAFETY: the words are leaked and never written again.
         (self.gpu.transfers().memory(unsafe { HostBytes::new(words.as_ptr().cast(), size) }), tag)
     }

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use super::simulator::Simulator;
-use super::{GIB, Gpu};
+use super::{GIB, Gpu, Host, TemporaryFile};
 
 const CHILD_VARIABLE: &str = "VRAMP_TEST_CHILD";
 /// Set to `real`, it moves the tests that need nothing of the simulator to the machine's GPU.
@@ -16,6 +16,7 @@ const HUNG_AFTER: Duration = Duration::from_secs(300);
 pub struct Machine {
     variables: Vec<(&'static str, String)>,
     knobs: Vec<(&'static str, usize)>,
+    host: Option<TemporaryFile>,
 }
 
 impl Machine {
@@ -39,6 +40,13 @@ impl Machine {
         self
     }
 
+    /// Lets `Host` say how much memory the host has. Until it does, there is no end to it.
+    pub fn with_host(self) -> Self {
+        let root = TemporaryFile::new();
+        let machine = self.variable(Host::VARIABLE, root.path().display());
+        Self { host: Some(root), ..machine }
+    }
+
     pub fn simulate(self, test: impl FnOnce(&'static Gpu)) {
         self.isolate(true, test);
     }
@@ -49,7 +57,7 @@ impl Machine {
 
     fn isolate(self, simulated: bool, test: impl FnOnce(&'static Gpu)) {
         if std::env::var_os(CHILD_VARIABLE).is_none() {
-            return self.start_child();
+            return self.start_child(simulated);
         }
         std::thread::spawn(|| {
             std::thread::sleep(HUNG_AFTER);
@@ -64,11 +72,14 @@ impl Machine {
         gpu.verify();
     }
 
-    fn start_child(self) {
+    fn start_child(self, simulated: bool) {
         let name = std::thread::current().name().unwrap().to_owned();
         let mut command = Command::new(std::env::current_exe().unwrap());
         command.args([&name, "--exact", "--nocapture"]).env(CHILD_VARIABLE, "1").env("VRAMP_SIM_LOG", "1");
-        let output = command.envs(self.variables).output().unwrap();
+        // The watching thread's driver calls would take failures that a test aims at its own.
+        let output =
+            command.env("VRAMP_WATCH", if simulated { "0" } else { "1" }).envs(self.variables).output().unwrap();
+        drop(self.host);
         let report = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
         assert!(output.status.success() && report.contains(" 1 passed"), "{}\n{report}", output.status);
     }

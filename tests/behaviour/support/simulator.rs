@@ -29,6 +29,17 @@ impl Simulator {
         assert_eq!(unsafe { (self.set)(text.as_ptr(), value) }, 0, "{key}");
     }
 
+    /// Runs `trial` once for each driver call that follows its call of `arm`, and fails that one.
+    pub fn fail_each_call(&self, trial: impl Fn(&dyn Fn())) {
+        for call in 1.. {
+            let injected = self.get("injected");
+            trial(&|| self.set("fail_call", call));
+            if self.get("injected") == injected {
+                return assert!(call > 1, "the trial made no driver call");
+            }
+        }
+    }
+
     pub fn get(&self, key: &str) -> usize {
         let text = CString::new(key).unwrap();
         // SAFETY: the key is a live C string.

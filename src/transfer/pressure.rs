@@ -1,0 +1,94 @@
+//! What files do when host memory is short: they give up their locks, and stay out of the page cache.
+
+use std::ops::Range;
+use std::sync::Weak;
+use std::time::{Duration, Instant};
+
+use super::{Source, Transfers};
+use crate::error::Result;
+use crate::size::MIB;
+
+/// An NVMe drive. It stands in until enough has been read to tell.
+const ASSUMED_STORAGE_SPEED: f64 = 2e9;
+const BYTES_TO_KNOW_STORAGE_SPEED: usize = 64 * MIB;
+
+/// The reads that the page cache was told to forget, and so came from storage.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Uncached {
+    bytes: usize,
+    time: Duration,
+}
+
+impl Transfers {
+    fn open_files(&self) -> Vec<Source> {
+        self.files.lock().values().filter_map(Weak::upgrade).map(Source::whole).collect()
+    }
+
+    /// How many of the bytes that are read in every pass can stay in RAM. The locked ones always do.
+    fn cacheable(&self, repeated_bytes: usize) -> usize {
+        let host = &self.locker.locks.host;
+        match repeated_bytes {
+            _ if host.is_unified() => 0,
+            bytes if bytes <= host.reading().room() => bytes,
+            bytes => bytes.min(host.limit()),
+        }
+    }
+
+    /// Files that are read round and round and do not all fit would each push the next out of the cache.
+    pub(super) fn reading_through_the_cache(
+        &self,
+        source: &Source,
+        offsets: Range<usize>,
+        repeated: bool,
+        read: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let Some(file) = source.file() else { return read() };
+        let start = Instant::now();
+        read()?;
+        let all_files = || {
+            self.files
+                .lock()
+                .iter()
+                .filter(|(_, file)| file.strong_count() > 0)
+                .map(|((_, version), _)| version.len())
+                .sum()
+        };
+        let host = &self.locker.locks.host;
+        if host.is_unified() || (repeated && host.reading().room() < all_files()) {
+            let mut uncached = self.uncached.lock();
+            *uncached = Uncached { bytes: uncached.bytes + offsets.len(), time: uncached.time + start.elapsed() };
+            drop(uncached);
+            file.forget_cached(offsets);
+        }
+        Ok(())
+    }
+
+    pub fn uncached_bytes(&self) -> usize {
+        self.uncached.lock().bytes
+    }
+
+    /// Of the file bytes that a pass reads: how many come from storage, and how many seconds that takes.
+    pub fn storage_share(&self, repeated_bytes: usize) -> (usize, f64) {
+        let (Uncached { bytes, time }, share) =
+            (*self.uncached.lock(), repeated_bytes - self.cacheable(repeated_bytes));
+        let speed = if bytes >= BYTES_TO_KNOW_STORAGE_SPEED {
+            bytes as f64 / time.as_secs_f64()
+        } else {
+            ASSUMED_STORAGE_SPEED
+        };
+        (share, share as f64 / speed)
+    }
+
+    /// Unlocks files until `wanted` more bytes fit in the host budget. That waits for the whole device.
+    pub fn unlock_files(&self, wanted: usize) {
+        let host = &self.locker.locks.host;
+        let is_short = || host.held().saturating_add(wanted) > host.limit();
+        // Unlocking is put off during a capture, so every piece would seem to be needed.
+        if self.locker.locks.is_capturing() {
+            return;
+        }
+        for file in self.open_files() {
+            file.pieces().iter().rev().take_while(|_| is_short()).for_each(|piece| piece.unlock());
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! Callbacks that hear of dropped weights.
+
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use vramp::runtime::{Dropped, ListenerHandle};
+
+use crate::support::*;
+
+type Batches = Arc<Mutex<Vec<Vec<Dropped>>>>;
+
+fn listen(gpu: &Gpu) -> (ListenerHandle, Batches) {
+    let batches = Batches::default();
+    let sink = batches.clone();
+    (gpu.add_listener(Box::new(move |batch| sink.lock().push(batch.to_vec()))).unwrap(), batches)
+}
+
+#[test]
+fn one_call_tells_of_a_whole_batch_and_none_comes_inside_an_allocation() {
+    Machine::capped(128 * MIB).run(|gpu| {
+        let (region, network) = (gpu.loaded_region(64 * MIB), Network::new(gpu, None, &[32 * MIB]));
+        let resident = network.passes(1).resident_bytes;
+        let [(first, heard), (_, heard_too)] = [listen(gpu), listen(gpu)];
+        gpu.free(gpu.alloc(128 * MIB));
+        assert!(heard.lock().is_empty());
+        gpu.look_around();
+        gpu.look_around();
+        assert_eq!(*heard.lock(), [[Dropped::Region(region, 64 * MIB), Dropped::Model(network.model, resident)]]);
+
+        gpu.remove_listener(first).unwrap();
+        network.passes(1);
+        gpu.sleep().unwrap();
+        gpu.look_around();
+        assert_eq!([heard, heard_too].map(|batches| batches.lock().len()), [1, 2]);
+    });
+}
+
+#[test]
+fn a_listener_may_allocate_and_remove_itself() {
+    Machine::capped(64 * MIB).run(|gpu| {
+        let own = Arc::new(OnceLock::new());
+        let handle = own.clone();
+        let listener = gpu.add_listener(Box::new(move |_| {
+            gpu.free(gpu.alloc(MIB));
+            gpu.remove_listener(*handle.wait()).unwrap();
+        }));
+        own.set(listener.unwrap()).unwrap();
+        gpu.loaded_region(64 * MIB);
+        gpu.free(gpu.alloc(32 * MIB));
+        gpu.look_around();
+        assert_eq!(gpu.remove_listener(*own.wait()).unwrap_err().kind, ErrorKind::InvalidHandle);
+    });
+}

@@ -1,0 +1,94 @@
+"""Spill, sleep and listeners as Python and the command show them. `tests/behaviour` covers how they work."""
+
+import gc
+import json
+import weakref
+
+import pytest
+from support import MIB, output, python, raises, run, simulated
+
+import vramp
+
+TWICE_THE_CAP = """
+    import cuda_driver as cu, simulated
+    cuda = simulated.start()
+    blocks = [cuda.cuMemAlloc_v2(32 << 20) for _ in range(4)]
+    print([cuda.cuPointerGetAttribute(cu.POINTER_MEMORY_TYPE, block) for block in blocks])
+"""
+
+
+def test_a_program_that_would_run_out_finishes_with_spill_and_is_told_once(tmp_path):
+    assert run(*simulated("--max-vram", "64M"), *python(TWICE_THE_CAP)).returncode == 1
+    result = run(*simulated("--max-vram", "64M", "--spill", "--stats", tmp_path / "stats"), *python(TWICE_THE_CAP))
+    assert (result.returncode, result.stdout) == (0, "[2, 2, 2, 2]\n")
+    assert result.stderr.count("\n") == result.stderr.count("spill to host memory") == 1
+    assert json.loads((tmp_path / "stats").read_text())["devices"][0]["spills"] == 2
+
+
+@pytest.mark.parametrize("option", ["--max-host", "--keep-below"])
+def test_a_bad_size_is_refused(option):
+    result = run(*simulated(option, "lots"), "true")
+    assert result.returncode == 2 and option in result.stderr
+
+
+def test_sleep_keeps_the_bytes_on_the_host(cuda):
+    block = cuda.cuMemAlloc_v2(4 * MIB)
+    cuda.write(block, b"kept")
+    vramp.init(max_host="1M")
+    with raises("OUT_OF_HOST_MEMORY", "host memory"):
+        vramp.sleep()
+    vramp.init(max_host="1G")
+    vramp.sleep()
+    assert vramp.stats().held_bytes == 0 and vramp.stats().sleeping_bytes >= 4 * MIB
+    vramp.wake()
+    assert cuda.read(block, 4) == b"kept"
+    cuda.cuMemFree_v2(block)
+
+
+def load_and_drop(region):
+    region.fault(0, MIB)
+    region.unpin(0, MIB)
+    vramp.sleep()
+    vramp.wake()
+
+
+def test_a_failing_listener_does_not_stop_the_others(cuda, caplog):
+    heard = []
+    with vramp.Region(2 * MIB) as region:
+        with vramp.on_drop(lambda _: 1 / 0), vramp.on_drop(heard.append):
+            load_and_drop(region)
+        load_and_drop(region)
+        assert heard == [[vramp.Drop(region, 2 * MIB)]]
+    assert caplog.text.count("ZeroDivisionError") == 1
+
+
+def test_a_listener_lasts_as_long_as_its_owner_and_does_not_keep_it_alive(cuda):
+    heard = []
+
+    class Cache:
+        def forget(self, drops):
+            heard.append(drops)
+
+    cache = Cache()
+    alive = weakref.ref(cache)
+    vramp.on_drop(cache.forget)
+    with vramp.Region(2 * MIB) as region:
+        gc.collect()
+        load_and_drop(region)
+        del cache
+        load_and_drop(region)
+    assert len(heard) == 1 and alive() is None
+
+
+def test_an_idle_program_hears_on_vramps_thread_and_exits_cleanly():
+    program = """
+        import threading, simulated, vramp
+        cuda, heard, region = simulated.start(), threading.Event(), vramp.Region(512 << 20)
+        vramp.on_drop(lambda drops: heard.set())
+        region.fault(0, region.size)
+        region.unpin(0, region.size)
+        cuda.simulator["foreign_bytes:0"] = 500 << 20
+        heard.wait()
+        print(region.stats().resident_bytes >> 20)
+    """
+    assert output(*simulated(), *python(program), VRAMP_WATCH=1) == "256\n"
