@@ -37,7 +37,7 @@ impl Pointer {
 
     /// The answers that differ from the driver's.
     fn correction(&self, driver: &Driver, attribute: Attribute, address: usize) -> Option<Value> {
-        use PointerKind::{Plain, Pooled};
+        use PointerKind::{Fixed, Plain, Pooled};
         let Self::Live(PointerFacts { range, kind, device, sync_memops }) = self else { return None };
         Some(match (attribute, *kind) {
             (Attribute::RANGE_START, _) => Value::Wide(range.start),
@@ -55,8 +55,8 @@ impl Pointer {
             // The driver calls a spilled page host memory, and knows nothing of an address that has no page.
             (Attribute::MEMORY_TYPE, _) => Value::Narrow(Attribute::DEVICE_MEMORY),
             (Attribute::DEVICE_ORDINAL, _) => Value::Narrow(device.0.cast_unsigned()),
-            (Attribute::DEVICE_POINTER, _) => Value::Wide(address),
-            (Attribute::IS_MANAGED, _) => Value::Narrow(0),
+            (Attribute::DEVICE_POINTER, Fixed) => Value::Wide(address),
+            (Attribute::IS_MANAGED, Fixed) => Value::Narrow(0),
             _ => return None,
         })
     }

@@ -20,6 +20,8 @@ struct Program {
     gpu: &'static Gpu,
     rng: Rng,
     with_faults: bool,
+    /// With spill, which comes with sleeps too.
+    spills: bool,
     streams: Vec<Stream>,
     graph: GraphHandle,
     watched: Stream,
@@ -39,6 +41,7 @@ impl Program {
             gpu,
             rng: Rng::with_seed(seed),
             with_faults,
+            spills: std::env::var_os("VRAMP_SPILL").is_some(),
             streams: vec![gpu.stream, gpu.new_stream(), gpu.new_stream(), Stream::LEGACY, Stream::PER_THREAD],
             graph: gpu.graph(),
             watched: gpu.stream,
@@ -77,7 +80,7 @@ impl Program {
             }
             (Err(_), true) => {}
             (Err(error), false) => {
-                assert_eq!(error.code, Code::OUT_OF_MEMORY);
+                assert!(error.code == Code::OUT_OF_MEMORY && !self.spills, "{error}: {:?}", self.gpu.books());
                 // A block can keep a page at each end from being reused.
                 let page = |size| if size < 32 * MIB { 2 * MIB } else { 32 * MIB };
                 let live: usize = self.live.iter().map(|(block, _)| block.size + 2 * page(block.size)).sum();
@@ -152,6 +155,17 @@ impl Program {
         .unwrap();
     }
 
+    fn sleep_and_wake(&mut self) {
+        let (outcome, injected) = self.shakily(|gpu| gpu.sleep());
+        let books = self.gpu.books();
+        // After a failure the driver may have served a block itself.
+        assert!(injected || (outcome.is_ok() && books.held_bytes == books.driver_bytes), "{outcome:?}: {books:?}");
+        if let (Err(error), injected) = self.shakily(|gpu| gpu.wake()) {
+            assert!(injected, "{error}");
+            self.gpu.wake().unwrap();
+        }
+    }
+
     fn step(&mut self) {
         match self.rng.u8(..100) {
             ..30 if self.live.len() < 12 => self.allocate(),
@@ -159,6 +173,7 @@ impl Program {
             60..80 => self.steer_graph(),
             80..88 if self.pinned.len() < 3 => self.fault(),
             80..96 if !self.pinned.is_empty() => self.unpin(),
+            96 if self.spills && self.rng.u8(..4) == 0 => self.sleep_and_wake(),
             96..98 => self.gpu.prioritize(self.regions[self.rng.usize(..2)]).unwrap(),
             98 => self.gpu.cuda.finish(self.any_stream()).unwrap(),
             99 => _ = self.shakily(|gpu| gpu.trim()),
@@ -216,4 +231,18 @@ fn with_little_memory() {
 #[test]
 fn with_a_failing_driver() {
     Machine::capped(256 * MIB).simulate(|gpu| play(gpu, true));
+}
+
+fn spilling() -> Machine {
+    Machine::capped(96 * MIB).variable("VRAMP_SPILL", 1).variable("VRAMP_MAX_HOST", "2G")
+}
+
+#[test]
+fn with_spill_and_sleep() {
+    spilling().run(|gpu| play(gpu, false));
+}
+
+#[test]
+fn with_spill_sleep_and_a_failing_driver() {
+    spilling().simulate(|gpu| play(gpu, true));
 }

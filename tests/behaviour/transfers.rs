@@ -3,8 +3,6 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, SystemTime};
 
 use vramp::driver::{Context, HostBytes};
@@ -24,16 +22,14 @@ fn noise(len: usize) -> Vec<u8> {
 
 /// A file that is empty up to `offset`, and holds `bytes` from there.
 struct Sample {
-    path: PathBuf,
+    path: TemporaryFile,
     offset: usize,
     bytes: Vec<u8>,
 }
 
 impl Sample {
     fn new(offset: usize, len: usize) -> Self {
-        static COUNT: AtomicUsize = AtomicUsize::new(0);
-        let name = format!("weights-{}-{}.bin", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
-        let sample = Self { path: std::env::temp_dir().join(name), offset, bytes: noise(len) };
+        let sample = Self { path: TemporaryFile::new(), offset, bytes: noise(len) };
         let file = File::create(&sample.path).unwrap();
         file.write_all_at(&sample.bytes, offset as u64).unwrap();
         // A change within one tick of the file system's clock would not show.
@@ -66,12 +62,6 @@ impl Sample {
         let place = format!("{}, at offset {offset}", self.path.display());
         assert!(error.kind == ErrorKind::File && error.message.contains(&place), "{error}");
         assert!(error.message.contains(reason), "{error}");
-    }
-}
-
-impl Drop for Sample {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
     }
 }
 

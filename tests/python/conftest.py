@@ -46,6 +46,12 @@ def cuda(attached):
 
 
 @pytest.fixture
+def watched(monkeypatch):
+    """The programs that a test starts have the watching thread, as a user's do."""
+    monkeypatch.setattr(support, "WATCH", "1")
+
+
+@pytest.fixture
 def stream(cuda):
     import cuda_driver
 

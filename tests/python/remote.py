@@ -80,6 +80,8 @@ def serve():
     extras = {
         "stats": vramp.stats,
         "trim": vramp.trim,
+        "sleep": vramp.sleep,
+        "wake": vramp.wake,
         "simulated": cuda.simulator.__getitem__,
         "simulate": cuda.simulator.__setitem__,
         "descriptors": lambda: len(os.listdir("/proc/self/fd")),

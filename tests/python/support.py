@@ -23,13 +23,14 @@ IMPORT_PATH = [str(ROOT / "python"), str(ROOT / "tests" / "conformance"), str(Pa
 MIB = 1 << 20
 GIB = 1 << 30
 SECONDS_BEFORE_HUNG = 300
+# The watching thread's driver calls would take failures that a test aims at its own.
+WATCH = "0"
 
 
 def environment(**variables):
     """The caller's environment without its settings for vramp or PyTorch."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith(("VRAMP_", "PYTORCH_", "LD_PRE"))}
-    # The watching thread's driver calls would take failures that a test aims at its own.
-    kept |= {"PYTHONPATH": os.pathsep.join(IMPORT_PATH), "VRAMP_WATCH": "0"}
+    kept |= {"PYTHONPATH": os.pathsep.join(IMPORT_PATH), "VRAMP_WATCH": WATCH}
     return kept | {name: str(value) for name, value in variables.items()}
 
 

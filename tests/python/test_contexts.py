@@ -7,6 +7,8 @@ from support import MIB
 
 import vramp
 
+pytestmark = pytest.mark.usefixtures("watched")
+
 
 def work(cuda):
     """Leaves plain blocks live, and frees pending on a stream."""

@@ -283,3 +283,17 @@ def test_any_failing_driver_call_leaks_nothing_and_the_next_try_succeeds(exporte
         if victim.simulated("injected") == injected:
             assert k > 1
             break
+
+
+@each_size
+def test_a_handle_opens_only_after_a_wake_and_then_prevents_sleep(exporter, importer, size):
+    _, handle = export(exporter, size)
+    exporter.sleep()
+    assert code_of_opening(importer, handle) == 400
+    exporter.wake()
+    view = open_handle(importer, handle)
+    with pytest.raises(AssertionError, match="shared with another process"):
+        exporter.sleep()
+    importer.sleep()
+    importer.wake()
+    assert importer.read(view, 6) == b"shared"

@@ -6,6 +6,8 @@ import pytest
 from cuda_driver import NOT_INITIALIZED
 from support import LIBRARY, MIB, SECONDS_BEFORE_HUNG, SIMULATOR, output, python, run, simulated, tool
 
+pytestmark = pytest.mark.usefixtures("watched")
+
 FORKS_BESIDE_BUSY_THREADS = f"""
     import contextlib, json, os, signal, sys, threading, warnings
     import simulated, vramp

@@ -92,3 +92,12 @@ def test_an_idle_program_hears_on_vramps_thread_and_exits_cleanly():
         print(region.stats().resident_bytes >> 20)
     """
     assert output(*simulated(), *python(program), VRAMP_WATCH=1) == "256\n"
+
+
+def test_spilled_memory_cannot_be_shared():
+    program = """
+        import simulated
+        cuda = simulated.start()
+        print([cuda.status.cuIpcGetMemHandle(cuda.cuMemAlloc_v2(32 << 20)) for _ in range(2)])
+    """
+    assert run(*simulated("--max-vram", "32M", "--spill"), *python(program)).stdout == "[0, 801]\n"

@@ -1,6 +1,7 @@
 //! The host's side of a test: its memory, its files, and the figures that vramp reads of it.
 
 use std::fs;
+use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -25,9 +26,19 @@ impl TemporaryFile {
         let name = format!("weights-{}-{}.bin", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
         Self(std::env::temp_dir().join(name))
     }
+}
 
-    pub fn path(&self) -> &Path {
+impl Deref for TemporaryFile {
+    type Target = Path;
+
+    fn deref(&self) -> &Path {
         &self.0
+    }
+}
+
+impl AsRef<Path> for TemporaryFile {
+    fn as_ref(&self) -> &Path {
+        self
     }
 }
 

@@ -37,12 +37,12 @@ impl Network {
 
     pub fn in_file(gpu: &'static Gpu, sizes: &[usize]) -> Self {
         let mut network = Self::empty(gpu, None);
-        let mut file = File::create(network.file.path()).unwrap();
+        let mut file = File::create(&network.file).unwrap();
         let tags: Vec<_> = sizes.iter().map(|_| fastrand::u32(1..)).collect();
         sizes.iter().zip(&tags).for_each(|(size, tag)| file.write_all(&tag.to_ne_bytes().repeat(size / 4)).unwrap());
         let mut offset = 0;
         for (size, tag) in sizes.iter().zip(tags) {
-            let source = gpu.transfers().file(network.file.path(), offset, *size).unwrap();
+            let source = gpu.transfers().file(&network.file, offset, *size).unwrap();
             let (_, address) = gpu.declare_weight(network.model, &source, None).unwrap();
             network.weights.push(Block::of(address, *size, tag));
             offset += *size as u64;

@@ -43,7 +43,7 @@ impl Machine {
     /// Lets `Host` say how much memory the host has. Until it does, there is no end to it.
     pub fn with_host(self) -> Self {
         let root = TemporaryFile::new();
-        let machine = self.variable(Host::VARIABLE, root.path().display());
+        let machine = self.variable(Host::VARIABLE, root.display());
         Self { host: Some(root), ..machine }
     }
 
