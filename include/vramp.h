@@ -434,7 +434,7 @@ typedef struct vramp_stats_t {
     size_t weight_bytes;
     size_t scratch_bytes;
     /**
-     * The part of `heap_bytes` that live allocations asked for.
+     * What live allocations asked for, of `heap_bytes` and `spilled_bytes`.
      */
     size_t heap_used_bytes;
     /**

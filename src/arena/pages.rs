@@ -27,7 +27,8 @@ pub(super) struct Page {
     pub mappings: u32,
     /// The work of earlier owners.
     pub last_use: Marks,
-    pub on_host: Option<HostCharge>,
+    /// What a page on the host costs, in place of `charge`.
+    pub host_charge: Option<HostCharge>,
     /// During a sleep: where its bytes are, and whether the handle has gone back to the driver.
     pub saved_at: Option<usize>,
     pub is_released: bool,
@@ -42,7 +43,7 @@ impl Page {
             shared: false,
             mappings: 0,
             last_use: Marks::default(),
-            on_host: None,
+            host_charge: None,
             saved_at: None,
             is_released: false,
         }
@@ -112,9 +113,9 @@ impl Arena {
             self.host.charge(missing, HostUse::Private).map_err(Need::HostMemory)?;
         }
         for (&kind, slot) in kinds.iter().zip(taken).filter(|(_, page)| page.is_none()) {
-            let on_host = Some(self.host.charge(kind.size, HostUse::Private).map_err(Need::HostMemory)?);
+            let host_charge = Some(self.host.charge(kind.size, HostUse::Private).map_err(Need::HostMemory)?);
             let handle = self.driver.create_page(self.device, kind.size, kind.features).map_err(Need::Driver)?;
-            *slot = Some(PageId(self.pages.insert(Page { charge: 0, on_host, ..Page::new(handle, kind) })));
+            *slot = Some(PageId(self.pages.insert(Page { charge: 0, host_charge, ..Page::new(handle, kind) })));
         }
         Ok(())
     }
@@ -161,7 +162,7 @@ impl Arena {
             .flatten()
             .filter(|_| claim.can_wait)
             .map(|id| &self.pages[id.0])
-            .filter(|page| page.on_host.is_none())
+            .filter(|page| !page.kind.features.on_host)
         {
             coming += page.charge;
             marks.merge(&page.last_use);
@@ -192,7 +193,7 @@ impl Arena {
                 if page.mappings > 0 {
                     return true;
                 }
-                if let Some(left) = on_host.checked_sub(page.kind.size).filter(|_| page.on_host.is_some()) {
+                if let Some(left) = on_host.checked_sub(page.kind.size).filter(|_| page.kind.features.on_host) {
                     on_host = left;
                     return true;
                 }

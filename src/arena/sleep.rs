@@ -13,6 +13,13 @@ pub struct Saved {
     pub offset: usize,
 }
 
+impl Saved {
+    /// The offset after the last of them.
+    pub fn end_of(pages: &[Self]) -> usize {
+        pages.iter().map(|page| page.offset + page.addresses.len()).max().unwrap_or(0)
+    }
+}
+
 impl Arena {
     #[inline(always)]
     pub fn is_asleep(&self) -> bool {
@@ -119,7 +126,7 @@ impl Arena {
         twice(|| self.driver.unmap(start, page.kind.size))?;
         self.access.mapped.entry(start).and_modify(|mapping| mapping.is_dormant = true);
         self.counts.failed_releases += u64::from(twice(|| self.driver.release_page(page.handle)).is_err());
-        (page.kind.features, page.on_host) = (PageFeatures::default(), None);
+        (page.kind.features, page.host_charge) = (PageFeatures::default(), None);
         (page.saved_at, page.is_released) = (Some(saved_at), true);
         Ok(())
     }

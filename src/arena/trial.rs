@@ -1,14 +1,13 @@
 //! Finds out whether mapping really works here, and with which features. Some drivers advertise one and then refuse.
 
 use super::{Arena, Claim, Marks, Need, Usage};
-use crate::driver::PageFeatures;
+use crate::driver::{PageFeatures, twice};
 
 impl Arena {
     /// Returns the features that plain memory gets, or why mapping cannot be used.
     pub fn try_mapping(&mut self) -> Result<PageFeatures, String> {
         // One failure can be a passing fault, and giving up is for the life of the process.
-        let supported =
-            self.driver.supports_mapping(self.device).or_else(|_| self.driver.supports_mapping(self.device));
+        let supported = twice(|| self.driver.supports_mapping(self.device));
         if !supported.map_err(|error| error.to_string())? {
             return Err("the device does not support virtual memory management".into());
         }
@@ -19,7 +18,7 @@ impl Arena {
         for features in
             candidates.into_iter().map(|(exportable, rdma)| PageFeatures { exportable, rdma, on_host: false })
         {
-            outcome = outcome.or_else(|_| self.map_one_page(features)).or_else(|_| self.map_one_page(features));
+            outcome = outcome.or_else(|_| twice(|| self.map_one_page(features)));
         }
         outcome
     }

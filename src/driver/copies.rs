@@ -8,7 +8,7 @@ use cudarc::driver::sys::{
 };
 
 use super::table::call;
-use super::{Driver, DriverResult, Event, HostRange, PointerAttribute, SharedMemory, Stream};
+use super::{Driver, DriverResult, Event, HostRange, PointerAttribute, SharedMemory, Stream, twice};
 
 /// Page-locked memory from the driver, which lasts as long as its context. Its owner must know that no copy is using
 /// it, and that the context lives, before touching the bytes.
@@ -104,7 +104,7 @@ impl Driver {
         // SAFETY: the slice stays borrowed until the stream has passed the copy.
         unsafe { call!(self.table.download_async, to.as_mut_ptr().cast(), from, to.len(), stream) }?;
         // The copy must not outlive the borrow, so one failure is not taken as final.
-        self.wait_for_stream(stream).or_else(|_| self.wait_for_stream(stream))
+        twice(|| self.wait_for_stream(stream))
     }
 
     /// Creates a stream in the current context that is not ordered against the legacy one.

@@ -11,7 +11,7 @@ use super::settings::{Mode, Settings};
 use super::sharing::Sharing;
 use super::stats::DeviceStats;
 use crate::arena::{Arena, HostBudget, QueueId};
-use crate::driver::{Context, Driver, MemoryInfo, Ordinal, Pool};
+use crate::driver::{Context, Driver, MemoryInfo, Ordinal, Pool, twice};
 use crate::error::{ErrorKind, Result};
 use crate::graph::Graphs;
 use crate::heap::{OrderedHeap, PlainHeap};
@@ -106,7 +106,7 @@ impl Device {
             }
             Err(why) => os::tell_user(format_args!("device {index} is left to the driver's own allocator: {why}")),
         }
-        let default_pool = driver.default_pool(ordinal).or_else(|_| driver.default_pool(ordinal)).ok();
+        let default_pool = twice(|| driver.default_pool(ordinal)).ok();
         default_pool.into_iter().for_each(|pool| arena.watch_driver_pool(pool));
         driver.active_primary_context(ordinal).into_iter().for_each(|primary| arena.note_context(primary));
         let state = State {

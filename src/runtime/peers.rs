@@ -3,7 +3,7 @@
 use super::Runtime;
 use super::device::Locked;
 use crate::arena::Usage;
-use crate::driver::{Code, Context, DriverResult, Grant, Ordinal, Pool};
+use crate::driver::{Code, Context, DriverResult, Grant, Ordinal, Pool, twice};
 
 /// One context's right to another's plain memory.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,7 +46,7 @@ impl Locked<'_> {
     pub fn apply_pool_access(&mut self) -> DriverResult {
         let (driver, own) = (self.device.driver, self.device.ordinal);
         let Some(pool) = self.device.default_pool else { return Ok(()) };
-        let access = |device| driver.pool_access(pool, device).or_else(|_| driver.pool_access(pool, device)).ok();
+        let access = |device| twice(|| driver.pool_access(pool, device)).ok();
         let grants = driver.devices().filter(|device| *device != own).filter_map(access);
         self.arena.set_peers(Usage::Pooled, grants.filter(|grant| *grant != grant.revoked()).collect())
     }

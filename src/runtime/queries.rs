@@ -17,8 +17,7 @@ impl Runtime {
 
     /// What `cuDeviceTotalMem` reports, given the driver's own figure.
     pub fn total_memory(&self, ordinal: Ordinal, actual: usize) -> usize {
-        let cap =
-            usize::try_from(ordinal.0).ok().and_then(|index| self.settings.lock().limits(index, actual, false).cap);
+        let cap = usize::try_from(ordinal.0).ok().and_then(|index| self.settings.lock().cap(index, actual));
         cap.map_or(actual, |cap| cap.min(actual))
     }
 

@@ -96,10 +96,14 @@ impl Settings {
         }
     }
 
+    pub fn cap(&self, ordinal: usize, total: usize) -> Option<usize> {
+        self.max_vram.for_device(ordinal).map(|size| size.of(total)).filter(|&cap| cap > 0)
+    }
+
     pub fn limits(&self, ordinal: usize, total: usize, is_unified: bool) -> Limits {
         let usual = DEFAULT_HEADROOM.max(if is_unified { total / UNIFIED_HEADROOM_DIVISOR } else { 0 });
         Limits {
-            cap: self.max_vram.for_device(ordinal).map(|size| size.of(total)).filter(|&cap| cap > 0),
+            cap: self.cap(ordinal, total),
             headroom: self.headroom.for_device(ordinal).map_or(usual, |size| size.of(total)),
         }
     }

@@ -94,7 +94,7 @@ impl Runtime {
     /// Makes sleeping pages of the spilled ones that fit now, and says whether there were any.
     fn save_spilled_pages(&self, state: &mut Locked) -> bool {
         let spilled = state.arena.spilled_pages_that_fit();
-        let end = state.arena.saved().iter().map(|page| page.offset + page.addresses.len()).max().unwrap_or(0);
+        let end = Saved::end_of(&state.arena.saved());
         let place = |(index, (_, addresses)): (usize, &(_, std::ops::Range<usize>))| Saved {
             addresses: addresses.clone(),
             offset: end + index * addresses.len(),

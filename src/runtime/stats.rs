@@ -34,7 +34,7 @@ pub struct DeviceStats {
     pub graph_bytes: usize,
     pub weight_bytes: usize,
     pub scratch_bytes: usize,
-    /// The part of `heap_bytes` that live allocations asked for.
+    /// What live allocations asked for, of `heap_bytes` and `spilled_bytes`.
     pub heap_used_bytes: usize,
     /// Allocations that the driver served.
     pub driver_bytes: usize,

@@ -26,7 +26,7 @@ impl SavedPages {
 impl Transfers {
     /// Copies the pages to their offsets, after making room there. The device must be idle.
     pub fn save(&self, store: &mut SavedPages, context: Context, pages: &[Saved]) -> Result<()> {
-        let (old, end) = (store.size(), pages.iter().map(|page| page.offset + page.addresses.len()).max().unwrap_or(0));
+        let (old, end) = (store.size(), Saved::end_of(pages));
         if end > old {
             self.resize(&mut store.0, end.next_multiple_of(PIECE))?;
             // What cannot be locked is only slower.
