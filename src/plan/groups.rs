@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use super::lists::ranges;
-use super::timings::Timings;
 
 /// An outsize group streams no more than this many usual shares, so that it does not set the ring's size.
 const LARGEST_SHARE: f64 = 1.0;
@@ -18,10 +17,10 @@ pub struct Groups {
 
 impl Groups {
     /// At most `count` groups. A step joins the one in which its middle falls.
-    pub fn even(timings: &Timings, count: usize) -> Self {
+    pub fn even(fractions: &[f64], count: usize) -> Self {
         let mut ends = Vec::new();
         let (mut elapsed, mut current) = (0.0, 0.0);
-        for (step, fraction) in timings.step_fractions.iter().enumerate() {
+        for (step, fraction) in fractions.iter().enumerate() {
             // Just off the middle, so that rounding cannot cut identical blocks differently.
             let group = ((elapsed + 0.499 * fraction) * count as f64).floor();
             if step > 0 && group > current {
@@ -30,17 +29,17 @@ impl Groups {
             current = group;
             elapsed += fraction;
         }
-        ends.push(timings.step_fractions.len());
-        Self::new(timings, ends, count)
+        ends.push(fractions.len());
+        Self::new(fractions, ends, count)
     }
 
-    pub fn single_steps(timings: &Timings) -> Self {
-        let count = timings.step_fractions.len();
-        Self::new(timings, (1..=count).collect(), count)
+    pub fn single_steps(fractions: &[f64]) -> Self {
+        let count = fractions.len();
+        Self::new(fractions, (1..=count).collect(), count)
     }
 
-    fn new(timings: &Timings, ends: Vec<usize>, count: usize) -> Self {
-        let share = |steps: Range<usize>| timings.step_fractions[steps].iter().sum::<f64>() * count as f64;
+    fn new(fractions: &[f64], ends: Vec<usize>, count: usize) -> Self {
+        let share = |steps: Range<usize>| fractions[steps].iter().sum::<f64>() * count as f64;
         let shares = ranges(&ends).map(|steps| share(steps).clamp(SMALLEST_SHARE, LARGEST_SHARE)).collect();
         Self { ends, shares }
     }

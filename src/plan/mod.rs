@@ -157,6 +157,10 @@ impl Plan {
         self.pages.iter().filter(|&&placement| placement == Placement::Resident).count()
     }
 
+    pub fn used_pages(&self) -> usize {
+        self.pages.iter().filter(|&&placement| placement != Placement::Unused).count()
+    }
+
     /// The steps of each segment.
     pub fn segments(&self) -> impl Iterator<Item = std::ops::Range<usize>> {
         lists::ranges(&self.segment_ends)

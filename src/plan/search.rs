@@ -4,7 +4,7 @@ use super::groups::Groups;
 use super::layout::Layout;
 use super::ring_sizes::rings_holding;
 use super::simulate::Traffic;
-use super::timings::{COPY_SECONDS, SEGMENT_SECONDS, Timings};
+use super::timings::{COPY_SECONDS, Timings};
 use super::validate::{self, Prefetch};
 use super::{Placement, Plan, SourceKind, ranking, segments, slots};
 
@@ -25,8 +25,11 @@ pub fn fastest(layout: &Layout, timings: &Timings, least_ring_pages: usize, tigh
 
     // Another grouping streams other pages, and near ties between them fall either way from one budget to the next.
     let mut trial = search_within(rounded_down_budget(layout).max(tightest.ring_pages));
-    for count in trial.group_counts() {
-        trial.try_usual_rings(&Groups::even(timings, count));
+    // Where a few steps take nearly all the time, groups of equal time are few and need a huge ring.
+    for fractions in std::iter::once(&timings.step_fractions).chain(&timings.byte_fractions) {
+        for count in trial.group_counts() {
+            trial.try_usual_rings(&Groups::even(fractions, count));
+        }
     }
     let mut search = search_within(layout.budget_pages);
     if let Some(best) = trial.best {
@@ -36,7 +39,7 @@ pub fn fastest(layout: &Layout, timings: &Timings, least_ring_pages: usize, tigh
         return best.plan;
     }
 
-    let groups = Groups::single_steps(timings);
+    let groups = Groups::single_steps(&timings.step_fractions);
     let ranking = ranking::rank(layout, &groups);
     search.try_growing_rings(&groups, &ranking);
     match search.best {
@@ -101,7 +104,7 @@ impl<'a> Search<'a> {
     /// Simple fractions of the number of steps, which tend to cut a model's repeated blocks alike.
     fn group_counts(&self) -> Vec<usize> {
         // Each group costs a segment and a copy, and the ring costs two groups' bytes. Their sum is least here.
-        let ideal = (2.0 * self.least_link_seconds() / (SEGMENT_SECONDS + COPY_SECONDS)).sqrt();
+        let ideal = (2.0 * self.least_link_seconds() / (self.timings.segment_seconds() + COPY_SECONDS)).sqrt();
         let ideal = ideal.max(3.0 * self.streamed_pages(0) as f64 / self.budget_pages as f64);
         let halvings =
             std::iter::successors(Some(2 * self.layout.pass_steps), |&count| (count > 2).then_some(count / 2));

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::layout::{Layout, Use};
-use super::timings::{COPY_SECONDS, SEGMENT_SECONDS, Timings};
+use super::timings::{COPY_SECONDS, Timings};
 use super::{Plan, SourceKind};
 
 const WARM_PASSES: usize = 2;
@@ -94,7 +94,7 @@ impl Ring<'_> {
                 self.load_weight(used, pass_start, &mut load, &mut traffic);
             }
             if load.link_seconds > 0.0 {
-                load.link_seconds += SEGMENT_SECONDS;
+                load.link_seconds += self.timings.segment_seconds();
             }
             traffic.loads.push(load);
         }

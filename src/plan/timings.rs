@@ -3,9 +3,11 @@
 use super::layout::Layout;
 use super::{Problem, SourceKind};
 
-/// Link time lost to each copy, and to each segment's waits and event.
-pub const COPY_SECONDS: f64 = 8e-6;
-pub const SEGMENT_SECONDS: f64 = 15e-6;
+/// Link time lost to each copy, and to each segment's waits and events, as measured on an H200.
+pub const COPY_SECONDS: f64 = 3e-6;
+const SEGMENT_SECONDS: f64 = 3e-6;
+/// Steps that have not been timed are less even than their bytes say. This cost keeps segments long enough to hide that.
+pub const UNTIMED_SEGMENT_SECONDS: f64 = 20e-6;
 
 /// The driver stages pageable memory through a buffer of its own, which bounds it whatever the link.
 const PAGEABLE_BYTES_PER_SECOND: f64 = 7.5e9;
@@ -16,6 +18,8 @@ pub struct Timings {
     link_bytes_per_second: f64,
     /// Each step's part of a pass: by time if that is known, else by bytes.
     pub step_fractions: Vec<f64>,
+    /// Each step's part by bytes, where time is known.
+    pub byte_fractions: Option<Vec<f64>>,
     /// All zero if unknown.
     pub step_seconds: Vec<f64>,
 }
@@ -23,21 +27,22 @@ pub struct Timings {
 impl Timings {
     pub fn new(problem: &Problem, layout: &Layout) -> Self {
         let measured: Vec<f64> = problem.step_seconds.iter().map(|&seconds| positive(seconds).unwrap_or(0.0)).collect();
-        let (loads, compute_seconds) = match positive(measured.iter().sum()) {
-            Some(total) if measured.len() == layout.pass_steps => (measured, total),
-            _ => {
-                let bytes = |ids: &[usize]| ids.iter().map(|&id| layout.weights[id].size).sum::<usize>().max(1) as f64;
-                let loads = layout.step_weights.iter().take(layout.pass_steps).map(bytes).collect();
-                (loads, positive(problem.compute_seconds).unwrap_or(0.0))
-            }
+        let bytes = |ids: &[usize]| ids.iter().map(|&id| layout.weights[id].size).sum::<usize>().max(1) as f64;
+        let by_bytes = fractions(layout.step_weights.iter().take(layout.pass_steps).map(bytes).collect());
+        let (step_fractions, byte_fractions, compute_seconds) = match positive(measured.iter().sum()) {
+            Some(total) if measured.len() == layout.pass_steps => (fractions(measured), Some(by_bytes), total),
+            _ => (by_bytes, None, positive(problem.compute_seconds).unwrap_or(0.0)),
         };
-        let total: f64 = loads.iter().sum();
-        let step_fractions: Vec<f64> = loads.iter().map(|load| load / total).collect();
         Self {
             link_bytes_per_second: positive(problem.link_bytes_per_second).unwrap_or(USUAL_BYTES_PER_SECOND),
             step_seconds: step_fractions.iter().map(|fraction| fraction * compute_seconds).collect(),
             step_fractions,
+            byte_fractions,
         }
+    }
+
+    pub fn segment_seconds(&self) -> f64 {
+        if self.byte_fractions.is_some() { SEGMENT_SECONDS } else { UNTIMED_SEGMENT_SECONDS }
     }
 
     pub fn transfer_seconds(&self, bytes: usize, source: SourceKind) -> f64 {
@@ -47,6 +52,11 @@ impl Timings {
         };
         bytes as f64 / bytes_per_second
     }
+}
+
+fn fractions(loads: Vec<f64>) -> Vec<f64> {
+    let total: f64 = loads.iter().sum();
+    loads.into_iter().map(|load| load / total).collect()
 }
 
 fn positive(number: f64) -> Option<f64> {

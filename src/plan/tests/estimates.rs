@@ -1,10 +1,10 @@
 //! Whether a model fits and how fast it runs, before anything is loaded.
 
 use super::models::{LINK, MIB, Model, PAGE};
-use crate::plan::timings::{COPY_SECONDS, SEGMENT_SECONDS};
+use crate::plan::timings::{COPY_SECONDS, UNTIMED_SEGMENT_SECONDS};
 use crate::plan::{Placement, Plan, Problem, SourceKind, plan, seconds};
 
-const ONE_LOAD: f64 = PAGE as f64 / LINK + COPY_SECONDS + SEGMENT_SECONDS;
+const ONE_LOAD: f64 = PAGE as f64 / LINK + COPY_SECONDS + UNTIMED_SEGMENT_SECONDS;
 
 fn assert_close(seconds: f64, expected: f64) {
     assert!((seconds / expected - 1.0).abs() < 1e-9, "{seconds} is not {expected}");

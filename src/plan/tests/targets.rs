@@ -21,8 +21,7 @@ fn worst_ratio(model: &Model, budget: usize, step_seconds: &[f64]) -> f64 {
 
 #[test]
 fn forty_blocks_run_close_to_the_limit() {
-    // Where the link is the limit, 80 segments and a ring that holds two of them cost 5.1%, and no other number less.
-    for (compute_seconds, bound) in [(0.016, 1.053), (0.073, 1.053), (0.174, 1.001)] {
+    for (compute_seconds, bound) in [(0.016, 1.035), (0.073, 1.035), (0.174, 1.001)] {
         for (offset, attention) in [(0, 0.2), (0, 0.33), (4096, 0.33)] {
             let mut block = [54.0, 18.0, 72.0, 72.0].map(|size| (1.0 - attention) * size / 216.0);
             block[0] += attention;
@@ -36,7 +35,7 @@ fn forty_blocks_run_close_to_the_limit() {
 fn llama_at_twice_the_budget_runs_close_to_the_limit() {
     let model = Model::llama();
     // Decoding, a prompt whose compute equals its copies, and a long prompt.
-    for (compute_seconds, bound) in [(0.008, 1.05), (0.146, 1.17), (0.3, 1.01)] {
+    for (compute_seconds, bound) in [(0.008, 1.025), (0.146, 1.16), (0.3, 1.01)] {
         let seconds_per_byte = compute_seconds / (model.bytes() - model.weights[0].size) as f64;
         let mut step_seconds: Vec<_> =
             model.weights.iter().map(|weight| weight.size as f64 * seconds_per_byte).collect();
@@ -44,4 +43,11 @@ fn llama_at_twice_the_budget_runs_close_to_the_limit() {
         step_seconds[0] = 0.0;
         assert!(worst_ratio(&model, model.bytes() / 2, &step_seconds) < bound);
     }
+}
+
+#[test]
+fn one_step_that_takes_nearly_all_of_a_short_pass_does_not_swell_the_ring() {
+    let mut step_seconds = vec![1e-7; 160];
+    step_seconds[159] = 2e-4;
+    assert!(worst_ratio(&Model::forty_blocks(0), 4812 * MIB, &step_seconds) < 1.04);
 }
