@@ -23,6 +23,16 @@ pub struct OrderedBlock {
     segment: SegmentId,
 }
 
+/// How far a request goes to do without more memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Thrift {
+    None,
+    /// When growing would mean evicting or waiting, it takes a gap among blocks of any size.
+    AnyGap,
+    /// It also uses small pages whatever its size, so that next to nothing is lost to rounding.
+    SmallPages,
+}
+
 pub struct OrderedHeap {
     zones: [Zone; 3],
     pub spill: SpillHeap,
@@ -61,21 +71,19 @@ impl OrderedHeap {
     }
 
     /// Serves a block from what other streams have finished with, or else from more pages.
-    ///
-    /// A `frugal` request uses small pages whatever its size, so that next to nothing is lost to rounding.
     pub fn provide(
         &mut self,
         arena: &mut Arena,
         size: usize,
         claim: Claim,
-        frugal: bool,
+        thrift: Thrift,
     ) -> Result<(OrderedBlock, usize), Need> {
         let zones = self.zones_for(size);
         zones.iter().for_each(|&zone| self.zones[zone].collect(arena, claim.queue));
         if let Some(found) = claim.queue.and_then(|queue| self.take(size, queue)) {
             return Ok(found);
         }
-        let zone = zones[if frugal { zones.len() - 1 } else { 0 }];
+        let zone = zones[if thrift == Thrift::SmallPages { zones.len() - 1 } else { 0 }];
         // Moving stops once it has cost as much as the growth itself, so a program that repeats comes to rest.
         if zone == LARGE && self.moved < self.reserved() {
             self.moved += self.zones[zone].gather(arena, size, SMALLEST_GAP_TO_MOVE, claim.queue);
@@ -83,10 +91,9 @@ impl OrderedHeap {
         let size = size.next_multiple_of(ALIGNMENT);
         let need = match self.zones[zone].grow(arena, size, claim) {
             Ok((segment, address)) => return Ok((OrderedBlock { zone, segment }, address)),
-            Err(need @ (Need::Memory(_) | Need::Completion(_))) => need,
+            Err(need @ (Need::Memory(_) | Need::Completion(_))) if thrift != Thrift::None => need,
             Err(need) => return Err(need),
         };
-        // Any gap is better than evicting, waiting or failing.
         for zone in [SMALL, MEDIUM, LARGE] {
             self.zones[zone].collect(arena, claim.queue);
             if let Some((segment, address)) = self.zones[zone].take(size, claim.queue) {

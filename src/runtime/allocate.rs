@@ -7,9 +7,10 @@ use super::reclaim::{Failure, Requester};
 use super::spill::Owner;
 use super::streams::OnStream;
 use super::{Answer, Runtime};
-use crate::arena::QueueId;
+use crate::arena::{Claim, QueueId};
 use crate::driver::{CaptureStatus, Code, DriverResult, Stream};
 use crate::graph::{Order, Plan, Ticket};
+use crate::heap::Thrift;
 use crate::size::Bytes;
 
 /// Asks the driver's own allocator for the memory that the caller wanted.
@@ -148,12 +149,15 @@ impl Locked<'_> {
 
     #[cold]
     fn grow_heap(&mut self, size: usize, queue: QueueId, spares_headroom: bool) -> Provided {
-        let mut grow = |frugal| {
-            let attempt = |state: &mut State, claim| state.ordered.provide(&mut state.arena, size, claim, frugal);
+        let mut grow = |thrift| {
+            let attempt = |state: &mut State, claim: Claim| {
+                let may_evict = thrift == Thrift::AnyGap && claim.can_wait && state.heap_outranks_weights(size);
+                state.ordered.provide(&mut state.arena, size, claim, if may_evict { Thrift::None } else { thrift })
+            };
             self.persist_within(Requester::Hook { queue: Some(queue), graph: None }, spares_headroom, attempt)
         };
-        let (block, address) = match grow(false) {
-            Err(Failure::NoRoom) => grow(true),
+        let (block, address) = match grow(Thrift::AnyGap) {
+            Err(Failure::NoRoom) => grow(Thrift::SmallPages),
             result => result,
         }?;
         self.note_pool_growth();

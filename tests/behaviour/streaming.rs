@@ -110,6 +110,23 @@ fn activations_take_memory_from_the_model_which_then_settles() {
 }
 
 #[test]
+fn a_growing_heap_keeps_modest_gaps_and_takes_from_a_model_that_streams_anyway() {
+    Machine::capped(512 * MIB).run(|gpu| {
+        let network = Network::new(gpu, None, &[18 * MIB; 30]);
+        network.passes(2);
+        let together = |sizes: &[usize]| {
+            let blocks: Vec<_> = sizes.iter().map(|size| gpu.alloc(size * MIB)).collect();
+            blocks.into_iter().for_each(|block| gpu.free(block));
+        };
+        together(&[24, 24]);
+        together(&[96, 96]);
+        let maps = gpu.books().maps;
+        together(&[24, 24, 96, 96]);
+        assert_eq!(gpu.books().maps, maps);
+    });
+}
+
+#[test]
 fn activations_cost_the_model_little_more_than_their_peak() {
     const CAP: usize = 1024 * MIB;
     Machine::capped(CAP).run(|gpu| {
@@ -138,6 +155,16 @@ fn activations_cost_the_model_little_more_than_their_peak() {
         gpu.trim();
         gpu.load_model(network.model, 0).unwrap();
         assert!(network.stats().budget < settled.budget + 64 * MIB, "it planned for the activations' memory");
+    });
+}
+
+#[test]
+fn a_small_gain_is_taken_if_it_ends_the_streaming() {
+    Machine::capped(256 * MIB).run(|gpu| {
+        let (network, block) = (Network::new(gpu, None, &layers()), gpu.alloc_plain(64 * MIB));
+        assert!(network.passes(4).streamed_bytes > 0);
+        gpu.free_plain(block);
+        assert_eq!(network.passes(8).streamed_bytes, 0);
     });
 }
 

@@ -4,7 +4,7 @@ use crate::size::MIB;
 
 const STEPS_BETWEEN_REVIEWS: u64 = 32;
 /// Budgets are multiples of this, so that a small change finds the same plan.
-const GRAIN: usize = 16 * MIB;
+const GRAIN: usize = 8 * MIB;
 /// A new plan remaps most of what is streamed, so a smaller gain is not worth it.
 const LEAST_GAIN: usize = 96 * MIB;
 const MOST_TAKEN_FOR_A_RING: usize = 512 * MIB;
@@ -74,9 +74,14 @@ impl Budget {
             (self.heap_peaks, self.span_began_at) = ([HeapUse::default(), self.heap_peaks[0]], self.steps);
         }
         self.heap_peaks[0] = self.heap_peaks[0].max(now);
-        let HeapUse { used, reserved } = self.heap_peaks[0].max(self.heap_peaks[1]);
-        // Pages that are taken from a heap at rest strand their neighbours, and it then grows larger than before.
-        reserved.min(used + used / 2 + 2 * GRAIN)
+        self.heap_peaks[0].max(self.heap_peaks[1]).reserved.min(self.heap_allowance(0))
+    }
+
+    /// The most that is left to a heap which has lately had `used` bytes in use. Pages that are taken from a heap at
+    /// rest strand their neighbours, and it then grows larger than before.
+    pub fn heap_allowance(&self, used: usize) -> usize {
+        let used = self.heap_peaks.iter().map(|peak| peak.used).fold(used, usize::max);
+        used + used / 2 + 32 * MIB
     }
 
     /// What a plan may count on. Models that take turns each keep what they have, and a `greedy` one takes it all.
@@ -98,8 +103,9 @@ impl Budget {
         }
     }
 
-    pub fn is_worth_growing(&self, offered: usize, pass: usize) -> bool {
-        offered >= self.planned + LEAST_GAIN.max(self.planned / 32)
+    /// With `whole` bytes, nothing would stream.
+    pub fn is_worth_growing(&self, offered: usize, whole: usize, pass: usize) -> bool {
+        offered >= (whole + self.activation_bytes).min(self.planned + LEAST_GAIN.max(self.planned / 32))
             && self.passes_since_plan(pass) >= self.patience.max(1)
     }
 

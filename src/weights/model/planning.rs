@@ -82,6 +82,13 @@ impl Model {
         self.budget.heap_need(now, self.pass()) + pent_up
     }
 
+    /// Whether it streams anyway, and can give up `growth` to a heap that its next plan would leave that large.
+    pub fn yields_to_heap(&self, heap: HeapUse, growth: usize) -> bool {
+        self.has_ring()
+            && heap.reserved + growth <= self.budget.heap_allowance(heap.used)
+            && self.paging.evictable_extents(&self.catalog, growth) >= growth
+    }
+
     pub fn activation_bytes(&self) -> usize {
         self.budget.activation_bytes
     }
@@ -209,7 +216,8 @@ impl Model {
             let is_short = supply.plain < resident_bytes + ring_bytes && self.budget.planned > least_budget;
             let offered = self.budget.offer(supply, pass, greedy);
             let can_grow = plan.ring_pages > 0
-                && (self.budget.is_worth_growing(offered, pass) || (greedy && offered > self.budget.planned));
+                && (self.budget.is_worth_growing(offered, plan.used_pages() * self.catalog.page_size, pass)
+                    || (greedy && offered > self.budget.planned));
             if self.paging.squeezed || is_short {
                 self.budget.note_squeeze(pass);
             } else if !can_grow && !has_news {
