@@ -4,6 +4,8 @@
 pub struct Index(u32);
 
 impl Index {
+    pub const ZERO: Self = Self(0);
+
     #[inline(always)]
     pub fn new(position: usize) -> Self {
         Self(u32::try_from(position).expect("no table comes near 2^32 entries"))

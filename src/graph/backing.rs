@@ -33,7 +33,9 @@ pub struct Spot {
     units: Index,
 }
 
+/// As wide as its neighbours in `Spot`, whose padding would be copied byte by byte.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
 enum Layout {
     Small,
     Large,

@@ -167,6 +167,11 @@ impl Graphs {
     }
 
     #[inline(always)]
+    pub fn is_any_open(&self) -> bool {
+        !self.open.is_empty()
+    }
+
+    #[inline(always)]
     pub(super) fn open_on(&self, thread: ThreadToken) -> Option<usize> {
         self.open.iter().find(|(on, _)| *on == thread).map(|(_, slot)| *slot)
     }

@@ -100,17 +100,19 @@ impl Recorder {
     fn advance(&mut self, step: Step) -> Option<NodeId> {
         let visit = self.visits.last_mut()?;
         let at = visit.at?;
-        let Some(next) = self.tree.follow(at, step, visit.serial) else { return self.branch(at, step) };
+        let Some(next) = self.tree.follow_latest(at, step) else { return self.branch(at, step) };
         visit.at = Some(next);
         Some(next)
     }
 
     #[cold]
     fn branch(&mut self, at: NodeId, step: Step) -> Option<NodeId> {
-        self.depart(at, Break::Step(step));
         let top = self.visits.len() - 1;
         let Visit { serial, scope, .. } = self.visits[top];
-        let next = scope.and_then(|scope| self.tree.append(scope, at, step, serial));
+        let next = self.tree.follow_alternative(at, step, serial).or_else(|| {
+            self.depart(at, Break::Step(step));
+            self.tree.append(scope?, at, step, serial)
+        });
         match next {
             Some(next) => self.visits[top].at = Some(next),
             None => self.stop_recording(top),

@@ -52,7 +52,10 @@ impl Graphs {
     #[inline(always)]
     pub fn begin(&mut self, timeline: &Timeline, lane: Lane, size: usize, order: Order) -> Option<(Ticket, Plan)> {
         let slot = self.open_on(lane.thread)?;
-        let graph = self.graphs.get_mut(slot).filter(|graph| graph.watches(timeline, lane))?;
+        let graph = self.graphs.get_mut(slot)?;
+        if !graph.watches(timeline, lane) {
+            return None;
+        }
         let Graph { recorder, backing, stats, .. } = graph;
         let ticket = Ticket { graph: Index::new(slot), origin: recorder.allocate(size) };
         stats.used_bytes += size;

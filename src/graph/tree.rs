@@ -137,21 +137,17 @@ impl Tree {
         std::iter::successors(Some(last), before)
     }
 
-    /// Follows a remembered step, and makes it the first to be tried next time.
+    /// The commonest case: the step is the one that was taken last time.
     #[inline(always)]
-    pub fn follow(&mut self, at: NodeId, step: Step, visit: u64) -> Option<NodeId> {
+    pub fn follow_latest(&self, at: NodeId, step: Step) -> Option<NodeId> {
         let first = self.nodes[at.index()].next;
-        if self.nodes.get(first)?.step == step {
-            Some(NodeId::at(first))
-        } else {
-            self.follow_alternative(at, step, visit)
-        }
+        (self.nodes.get(first)?.step == step).then(|| NodeId::at(first))
     }
 
-    #[cold]
-    fn follow_alternative(&mut self, at: NodeId, step: Step, visit: u64) -> Option<NodeId> {
+    /// Follows another remembered step, and makes it the first to be tried next time.
+    pub fn follow_alternative(&mut self, at: NodeId, step: Step, visit: u64) -> Option<NodeId> {
         let first = self.nodes[at.index()].next;
-        let (mut before, mut id) = (first, self.nodes[first].alternative);
+        let (mut before, mut id) = (first, self.nodes.get(first)?.alternative);
         while self.nodes.get(id)?.step != step {
             (before, id) = (id, self.nodes[id].alternative);
         }
@@ -271,7 +267,7 @@ mod tests {
     /// Visits the root with one allocation, and says whether it was remembered.
     fn visit(tree: &mut Tree, size: usize, serial: u64) -> (NodeId, bool) {
         let (root, step) = (tree.root(), Step::Allocate(size));
-        let known = tree.follow(root, step, serial);
+        let known = tree.follow_latest(root, step).or_else(|| tree.follow_alternative(root, step, serial));
         let node = known.or_else(|| tree.append(root, root, step, serial)).unwrap();
         tree.prune(root);
         (node, known.is_some())

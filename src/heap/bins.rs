@@ -10,7 +10,7 @@ pub(super) const NONE: usize = usize::MAX;
 
 /// The first segment of each class's list.
 pub(super) struct Bins {
-    heads: Box<[usize; WORDS * 64]>,
+    heads: [usize; WORDS * 64],
     occupied: [u64; WORDS],
     occupied_words: u64,
 }
@@ -24,7 +24,7 @@ pub(super) fn class_of(size: usize) -> usize {
 
 impl Bins {
     pub fn new() -> Self {
-        Self { heads: Box::new([NONE; WORDS * 64]), occupied: [0; WORDS], occupied_words: 0 }
+        Self { heads: [NONE; WORDS * 64], occupied: [0; WORDS], occupied_words: 0 }
     }
 
     pub fn is_empty(&self) -> bool {

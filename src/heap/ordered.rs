@@ -62,12 +62,17 @@ impl OrderedHeap {
     #[inline(always)]
     pub fn take(&mut self, size: usize, queue: QueueId) -> Option<(OrderedBlock, usize)> {
         let size = size.next_multiple_of(ALIGNMENT);
-        for &zone in self.zones_for(size) {
-            if let Some((segment, address)) = self.zones[zone].take(size, Some(queue)) {
-                return Some((OrderedBlock { zone, segment }, address));
-            }
+        let zone = self.zones_for(size)[0];
+        match self.zones[zone].take(size, Some(queue)) {
+            Some((segment, address)) => Some((OrderedBlock { zone, segment }, address)),
+            None if zone == LARGE => self.take_from(MEDIUM, size, Some(queue)),
+            None => None,
         }
-        None
+    }
+
+    #[inline(never)]
+    fn take_from(&mut self, zone: usize, size: usize, queue: Option<QueueId>) -> Option<(OrderedBlock, usize)> {
+        self.zones[zone].take(size, queue).map(|(segment, address)| (OrderedBlock { zone, segment }, address))
     }
 
     /// Serves a block from what other streams have finished with, or else from more pages.
@@ -96,8 +101,8 @@ impl OrderedHeap {
         };
         for zone in [SMALL, MEDIUM, LARGE] {
             self.zones[zone].collect(arena, claim.queue);
-            if let Some((segment, address)) = self.zones[zone].take(size, claim.queue) {
-                return Ok((OrderedBlock { zone, segment }, address));
+            if let Some(found) = self.take_from(zone, size, claim.queue) {
+                return Ok(found);
             }
         }
         // The stream's own small pages need no wait if they stay small.

@@ -30,6 +30,13 @@ struct Segment {
     next: usize,
 }
 
+/// Where a free segment is listed.
+#[derive(Clone, Copy)]
+struct List {
+    holder: usize,
+    class: usize,
+}
+
 /// The holder of segments whose free is done.
 const ANYONE: usize = 0;
 
@@ -62,17 +69,22 @@ impl Segments {
     #[inline(always)]
     pub fn take(&mut self, size: usize, queue: Option<QueueId>) -> Option<(SegmentId, usize)> {
         let own = queue.and_then(|_| self.fit(holder_for(queue), size));
-        let id = match (own, self.fit(ANYONE, size)) {
-            (Some(own), Some(shared)) if self.all[shared].size < self.all[own].size => shared,
+        let (id, list) = match (own, self.fit(ANYONE, size)) {
+            (Some(own), Some(shared)) if self.all[shared.0].size < self.all[own.0].size => shared,
             (own, shared) => own.or(shared)?,
         };
-        Some(self.take_from(SegmentId(id), size))
+        self.unlist_from(id, list);
+        Some(self.take_unlisted(id, size))
     }
 
     /// Takes the first `size` bytes of a free segment.
-    #[inline(always)]
     pub fn take_from(&mut self, SegmentId(id): SegmentId, size: usize) -> (SegmentId, usize) {
         self.unlist(id);
+        self.take_unlisted(id, size)
+    }
+
+    #[inline(always)]
+    fn take_unlisted(&mut self, id: usize, size: usize) -> (SegmentId, usize) {
         if self.all[id].size > size {
             let rest = self.split(id, size);
             self.list(rest);
@@ -83,18 +95,18 @@ impl Segments {
     }
 
     #[inline(always)]
-    fn fit(&self, holder: usize, size: usize) -> Option<usize> {
+    fn fit(&self, holder: usize, size: usize) -> Option<(usize, List)> {
         let bins = self.bins.get(holder).filter(|bins| !bins.is_empty())?;
         let class = class_of(size);
         let mut id = bins.head(class);
         for _ in 0..PROBES {
             match self.all.get(id) {
-                Some(segment) if segment.size >= size => return Some(id),
+                Some(segment) if segment.size >= size => return Some((id, List { holder, class })),
                 Some(segment) => id = segment.next,
                 None => break,
             }
         }
-        Some(bins.head(bins.occupied_from(class + 1)?))
+        bins.occupied_from(class + 1).map(|class| (bins.head(class), List { holder, class }))
     }
 
     /// Frees a taken segment and joins it to the neighbours that the same queue could take.
@@ -272,10 +284,16 @@ impl Segments {
 
     #[inline(always)]
     fn unlist(&mut self, id: usize) {
-        let Segment { holder, size, previous, next, .. } = self.all[id];
+        let Segment { holder, size, .. } = self.all[id];
+        self.unlist_from(id, List { holder, class: class_of(size) });
+    }
+
+    #[inline(always)]
+    fn unlist_from(&mut self, id: usize, List { holder, class }: List) {
+        let Segment { previous, next, .. } = self.all[id];
         match self.all.get_mut(previous) {
             Some(previous) => previous.next = next,
-            None => self.bins_of(holder).set_head(class_of(size), next),
+            None => self.bins_of(holder).set_head(class, next),
         }
         if let Some(next) = self.all.get_mut(next) {
             next.previous = previous;

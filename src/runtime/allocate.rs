@@ -7,7 +7,7 @@ use super::reclaim::{Failure, Requester};
 use super::spill::Owner;
 use super::streams::OnStream;
 use super::{Answer, Runtime};
-use crate::arena::{Claim, QueueId};
+use crate::arena::{CaptureId, Claim, Lane, QueueId};
 use crate::driver::{CaptureStatus, Code, DriverResult, Stream};
 use crate::graph::{Order, Plan, Ticket};
 use crate::heap::Thrift;
@@ -37,9 +37,21 @@ impl Runtime {
         state.conclude(provided, size, None)
     }
 
-    /// The warm paths come first and stay apart from the rest, so that their values stay in registers.
+    /// The warm paths stay apart from each other and hand the lock on by value, so that their values stay in registers.
     #[inline(always)]
     pub fn allocate_async(&self, size: usize, stream: Stream, from_driver: FromDriver) -> Answer<usize> {
+        let Some(OnStream { state, lane }) = self.enter_recent(stream).filter(|on| on.state.is_ordinary_request(size))
+        else {
+            return self.allocate_with_care(size, stream, from_driver);
+        };
+        if state.graphs.is_any_open() {
+            return self.allocate_beside_graphs(state, lane, size, None, from_driver);
+        }
+        self.allocate_from_heap(state, None, size, Order { queue: lane.queue, capture: None }, from_driver)
+    }
+
+    #[cold]
+    fn allocate_with_care(&self, size: usize, stream: Stream, from_driver: FromDriver) -> Answer<usize> {
         if size == 0 {
             return Answer::Forward;
         }
@@ -51,24 +63,32 @@ impl Runtime {
             drop(state);
             return self.allocate_from_pool(size, pool, stream, from_driver);
         }
-        let State { arena, graphs, ordered, .. } = &mut *state;
-        let capture = match arena.timeline.capture_status(stream) {
+        let capture = match state.arena.timeline.capture_status(stream) {
             CaptureStatus::None => None,
-            CaptureStatus::Active => Some(arena.timeline.latest_capture()),
+            CaptureStatus::Active => Some(state.arena.timeline.latest_capture()),
             CaptureStatus::Unusable => return Answer::Forward,
         };
-        if size > arena.ledger.budget() {
-            if capture.is_some() {
-                state.make_way_for_node(size);
-            }
-            return if capture.is_some() {
-                Answer::Forward
-            } else {
-                let provided = self.or_spill(&mut state, (size, Owner::Queue(lane.queue)), |_, _| Err(Failure::NoRoom));
-                state.conclude(provided, size, None)
-            };
+        if size <= state.arena.ledger.budget() {
+            self.allocate_beside_graphs(state, lane, size, capture, from_driver)
+        } else if capture.is_some() {
+            state.make_way_for_node(size);
+            Answer::Forward
+        } else {
+            let provided = self.or_spill(&mut state, (size, Owner::Queue(lane.queue)), |_, _| Err(Failure::NoRoom));
+            state.conclude(provided, size, None)
         }
-        let order = Order { queue: lane.queue, capture };
+    }
+
+    #[inline(always)]
+    fn allocate_beside_graphs(
+        &self,
+        mut state: Locked,
+        lane: Lane,
+        size: usize,
+        capture: Option<CaptureId>,
+        from_driver: FromDriver,
+    ) -> Answer<usize> {
+        let (State { arena, graphs, .. }, order) = (&mut *state, Order { queue: lane.queue, capture });
         let ticket = match graphs.begin(&arena.timeline, lane, size, order) {
             Some((ticket, Plan::Replay(block, address))) => {
                 return state
@@ -78,19 +98,37 @@ impl Runtime {
             Some((ticket, Plan::Heap)) => Some(ticket),
             None => None,
         };
-        if capture.is_none()
-            && let Some((block, address)) = ordered.take(size, lane.queue)
+        self.allocate_from_heap(state, ticket, size, order, from_driver)
+    }
+
+    #[inline(always)]
+    fn allocate_from_heap(
+        &self,
+        mut state: Locked,
+        ticket: Option<Ticket>,
+        size: usize,
+        order: Order,
+        from_driver: FromDriver,
+    ) -> Answer<usize> {
+        if order.capture.is_none()
+            && let Some((block, address)) = state.ordered.take(size, order.queue)
         {
-            return state.register(address, Allocation { size, source: Source::Ordered(block, lane.queue), ticket });
+            return state.register(address, Allocation { size, source: Source::Ordered(block, order.queue), ticket });
         }
         state.allocate_outside_graph(self, ticket, size, order, from_driver)
     }
 }
 
 impl Locked<'_> {
+    #[inline(always)]
+    fn is_ordinary_request(&self, size: usize) -> bool {
+        let is_calm = !self.arena.is_asleep() && !self.arena.timeline.is_capturing() && self.chosen_pool.is_none();
+        is_calm && (1..=self.arena.ledger.budget()).contains(&size)
+    }
+
     #[cold]
     fn place_in_graph(
-        &mut self,
+        mut self,
         runtime: &Runtime,
         ticket: Ticket,
         size: usize,
@@ -113,7 +151,7 @@ impl Locked<'_> {
 
     #[cold]
     fn allocate_outside_graph(
-        &mut self,
+        mut self,
         runtime: &Runtime,
         ticket: Option<Ticket>,
         size: usize,

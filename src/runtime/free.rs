@@ -47,27 +47,29 @@ impl Runtime {
         Answer::Served(())
     }
 
+    /// The warm cases read the record where it lies: copying it would cost as much as all the rest.
     #[inline(always)]
     pub fn free_async(&self, address: usize, stream: Stream, to_driver: ToDriver) -> Answer<()> {
-        let Some(OnStream { mut state, lane }) = self.enter(stream) else { return Answer::Forward };
+        let Some(OnStream { mut state, lane }) =
+            self.enter_recent(stream).filter(|on| !on.state.arena.timeline.is_capturing())
+        else {
+            return self.free_with_care(address, stream, to_driver);
+        };
         let State { allocations, arena, ordered, graphs, pool, counters, .. } = &mut *state;
         let Some(allocation) = allocations.remove(address) else {
-            let key = *arena.timeline.key(lane.queue);
             drop(state);
-            return self.free_from_afar(address, key, to_driver);
+            return self.free_with_care(address, stream, to_driver);
         };
-        // The warm cases read the record where it lies: copying it would cost as much as all the rest.
-        let warm = !arena.timeline.is_capturing();
         match allocation {
-            Allocation { source: Source::Ordered(block, _), .. } if warm => {
+            Allocation { source: Source::Ordered(block, _), .. } => {
                 ordered.put(*block, Some(arena.timeline.mark(lane.queue, arena.is_short())));
             }
             // A graph reuses its memory on the same stream, and gets its event at the end of the pass.
-            Allocation { source: Source::Graph(block), ticket: Some(ticket), .. } if warm => {
+            Allocation { source: Source::Graph(block), ticket: Some(ticket), .. } => {
                 let epoch = arena.timeline.mark(lane.queue, false).epoch;
                 graphs.put(arena, ordered, *ticket, *block, Order { queue: lane.queue, capture: None }, epoch);
             }
-            &allocation => return state.free_on(address, allocation, stream, lane, to_driver),
+            &allocation => return { state }.free_on(address, allocation, stream, lane, to_driver),
         }
         if let Some(ticket) = allocation.ticket {
             graphs.end(&arena.timeline, ticket, allocation.size, Some(lane));
@@ -75,6 +77,17 @@ impl Runtime {
         pool.used -= allocation.size;
         counters.frees += 1;
         Answer::Served(())
+    }
+
+    #[cold]
+    fn free_with_care(&self, address: usize, stream: Stream, to_driver: ToDriver) -> Answer<()> {
+        let Some(OnStream { mut state, lane }) = self.enter(stream) else { return Answer::Forward };
+        if let Some(&allocation) = state.allocations.remove(address) {
+            return state.free_on(address, allocation, stream, lane, to_driver);
+        }
+        let key = *state.arena.timeline.key(lane.queue);
+        drop(state);
+        self.free_from_afar(address, key, to_driver)
     }
 
     /// The stream's device does not own the address.

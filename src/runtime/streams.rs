@@ -21,7 +21,13 @@ struct Recent {
     lane: Lane,
 }
 
-sync::per_thread!(static RECENT: [Cell<Option<Recent>>; RECENT_STREAMS] = const { [const { Cell::new(None) }; RECENT_STREAMS] });
+impl Recent {
+    /// No device has this index.
+    const NONE: Self =
+        Self { stream: Stream::NULL, context: Context(0), device: usize::MAX, closings: 0, lane: Lane::NONE };
+}
+
+sync::per_thread!(static RECENT: [Cell<Recent>; RECENT_STREAMS] = const { [const { Cell::new(Recent::NONE) }; RECENT_STREAMS] });
 
 #[inline]
 fn recent_slot(stream: Stream) -> usize {
@@ -46,18 +52,18 @@ impl Runtime {
         Ok(StreamKey::new(context, stream))
     }
 
-    #[inline(always)]
     pub(super) fn enter(&self, stream: Stream) -> Option<OnStream<'_>> {
-        if let Some(recent) = RECENT.with(|recent| recent[recent_slot(stream)].get())
-            && recent.stream == stream
-            && (!stream.is_default() || self.driver.current_context() == Some(recent.context))
-        {
-            let state = self.device_at(recent.device)?.lock();
-            if state.arena.timeline.closings() == recent.closings {
-                return Some(OnStream { state, lane: recent.lane });
-            }
+        self.enter_recent(stream).or_else(|| self.enter_afresh(stream))
+    }
+
+    #[inline(always)]
+    pub(super) fn enter_recent(&self, stream: Stream) -> Option<OnStream<'_>> {
+        let recent = RECENT.with(|recent| recent[recent_slot(stream)].get());
+        if recent.stream != stream || (stream.is_default() && self.driver.current_context() != Some(recent.context)) {
+            return None;
         }
-        self.enter_afresh(stream)
+        let state = self.device_at(recent.device)?.lock();
+        (state.arena.timeline.closings() == recent.closings).then_some(OnStream { state, lane: recent.lane })
     }
 
     #[cold]
@@ -73,7 +79,7 @@ impl Runtime {
         let timeline = &mut state.arena.timeline;
         let lane = timeline.lane(key);
         let recent = Recent { stream, context: key.context, device: device.index, closings: timeline.closings(), lane };
-        RECENT.with(|all| all[recent_slot(stream)].set(Some(recent)));
+        RECENT.with(|all| all[recent_slot(stream)].set(recent));
         Some(OnStream { state, lane })
     }
 
