@@ -22,7 +22,8 @@ def verdicts(**variables):
 def test_the_doctor_tries_each_device_and_gives_no_speed_for_a_simulator(driver):
     status, found = verdicts(VRAMP_DRIVER=driver, VRAMP_SIM_DEVICES=f"{1024 * MIB},{1024 * MIB}")
     assert (status, found["hooks", None]) == (0, "ok")
-    assert [found[check, 1] for check in ("device", "cap", "mapping", "link")] == ["ok", "ok", "ok", "skipped"]
+    assert {found[check, 1] for check in ("device", "cap", "mapping", "locking")} == {"ok"}
+    assert found["link", 1] == "skipped"
 
 
 def test_the_doctor_names_what_does_not_work(tmp_path):
@@ -40,7 +41,8 @@ def test_the_doctor_claims_nothing_that_it_could_not_try(tmp_path):
     (tmp_path / "empty.so").touch()
     assert verdicts(VRAMP_DRIVER=SIMULATOR, VRAMP_LIBRARY=tmp_path / "empty.so")[1]["library", None] == "failed"
     assert verdicts(VRAMP_DRIVER=SIMULATOR, VRAMP_MODE="off")[1]["hooks", None] == "skipped"
-    assert verdicts(VRAMP_DRIVER=SIMULATOR, VRAMP_MAX_HOST="1M")[1]["host budget", 0] == "warning"
+    no_room = verdicts(VRAMP_DRIVER=SIMULATOR, VRAMP_MAX_HOST="1M")[1]
+    assert no_room["host budget", 0] == no_room["locking", 0] == "warning"
     nearly_full = verdicts(VRAMP_DRIVER=SIMULATOR, VRAMP_SIM_DEVICES=300 * MIB)[1]
     assert nearly_full["device", 0] == "failed" and ("mapping", 0) not in nearly_full
 

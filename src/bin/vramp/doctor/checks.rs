@@ -87,10 +87,16 @@ pub fn run_all() -> Vec<Finding> {
                 "The cap still works, but weights cannot be paged. A newer driver may help.",
             );
             found.add(
+                "locking",
+                on,
+                gpu.try_locking(),
+                "Weights will stream more slowly, through a buffer. Check --max-host and `ulimit -l`.",
+            );
+            found.add(
                 "link",
                 on,
                 gpu.try_link(),
-                "Streaming will be slow. Check the card's slot, and the limit on locked memory.",
+                "Streaming will be slow. Check the card's slot, and how many lanes it has.",
             );
         }
     }
@@ -166,6 +172,18 @@ impl Gpu<'_> {
         runtime.destroy_region(region)?;
         require(read == written && evicted == SAMPLE, "mapped memory did not keep its bytes, or could not be evicted")?;
         works("pages are mapped on demand, keep their bytes and are evicted")
+    }
+
+    fn try_locking(&self) -> Trial {
+        let runtime = self.runtime;
+        let (buffer, _) = runtime.create_host_buffer(SAMPLE, 0)?;
+        let locked =
+            runtime.resize_host_buffer(buffer, SAMPLE).and_then(|()| runtime.lock_host_buffer(buffer, 0, SAMPLE));
+        runtime.destroy_host_buffer(buffer)?;
+        match locked {
+            Ok(()) => works("host memory is page-locked in place"),
+            Err(error) => warning_if(true, format!("{} cannot be page-locked: {error}", Bytes(SAMPLE))),
+        }
     }
 
     fn try_link(&self) -> Trial {
