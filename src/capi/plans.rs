@@ -98,34 +98,6 @@ impl From<Estimate> for vramp_estimate_t {
     }
 }
 
-fn require(holds: bool, rule: &str) -> Result<()> {
-    if holds { Ok(()) } else { Err(ErrorKind::InvalidArgument.because(rule)) }
-}
-
-fn check(problem: &Problem, pages: usize) -> Result<()> {
-    let Problem { page_size, weights, order, link_bytes_per_second, .. } = *problem;
-    require((1..=1 << 32).contains(&page_size), "`page_size` must be from 1 byte to 4 GiB")?;
-    require(link_bytes_per_second.is_finite() && link_bytes_per_second >= 1.0, "`link_bytes_per_second` must be set")?;
-    let mut times = problem.step_seconds.iter().chain([&problem.compute_seconds]);
-    require(times.all(|time| (0.0..=1e9).contains(time)), "a time must be from 0 to 1e9 seconds")?;
-    require(order.steps().flatten().all(|id| *id < weights.len()), "the order names a weight that does not exist")?;
-
-    let mut spans: Vec<_> =
-        weights.iter().map(|weight| (weight.offset, weight.offset.saturating_add(weight.size))).collect();
-    let pages_of = |(start, end): (usize, usize)| end.div_ceil(page_size) - start / page_size;
-    let named = order.steps().flatten().fold(0usize, |sum, id| sum.saturating_add(pages_of(spans[*id])));
-    spans.sort_unstable();
-    require(spans.iter().all(|(start, end)| start < end), "a weight has no bytes")?;
-    require(spans.windows(2).all(|pair| pair[0].1 <= pair[1].0), "two weights overlap")?;
-    let spanned = spans.last().map_or(0, |(_, end)| end.div_ceil(page_size));
-    if spanned.max(named) > VRAMP_MAX_PLAN_PAGES {
-        return Err(
-            ErrorKind::LimitExceeded.because(format!("a problem may have {VRAMP_MAX_PLAN_PAGES} pages at most"))
-        );
-    }
-    require(spanned <= pages, &format!("`page_count` must be at least {spanned}, the pages that the weights span"))
-}
-
 /// Decides which pages stay on the device and how the rest share a ring, for an engine that does its own allocation
 /// and copying. It needs no GPU and no driver.
 ///
@@ -158,7 +130,11 @@ pub unsafe extern "C" fn vramp_plan(
             step_seconds: list(given.step_seconds, timed_steps, VRAMP_MAX_ORDER, "problem->step_seconds")?,
         };
         let written = if pages.is_null() { 0 } else { list(pages, page_count, VRAMP_MAX_PLAN_PAGES, "pages")?.len() };
-        check(&problem, if pages.is_null() { usize::MAX } else { written })?;
+        let spanned = plan::check_input(&problem, VRAMP_MAX_PLAN_PAGES)?;
+        if !pages.is_null() && written < spanned {
+            let rule = format!("`page_count` must be at least {spanned}, the pages that the weights span");
+            return Err(ErrorKind::InvalidArgument.because(rule));
+        }
         let plan = plan::plan(&problem).map_err(|refusal| {
             let (budget, least) = (Bytes(problem.budget), refusal.least_budget);
             ErrorKind::OutOfMemory.because(format!("a budget of {budget} is too small; the least is {least} bytes"))

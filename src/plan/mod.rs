@@ -4,6 +4,7 @@ mod cache;
 mod cycles;
 mod groups;
 mod history;
+mod input;
 mod layout;
 mod lists;
 mod order;
@@ -20,6 +21,7 @@ mod validate;
 
 pub use cache::PlanCache;
 pub use history::History;
+pub use input::check_input;
 pub use order::Order;
 
 use layout::Layout;

@@ -96,6 +96,22 @@ struct Listing {
     registration: Weak<Registration>,
 }
 
+/// Counts as a borrower for as long as it lives.
+struct Borrowing<'a>(&'a AtomicUsize);
+
+impl<'a> Borrowing<'a> {
+    fn begin(borrowers: &'a AtomicUsize) -> Self {
+        borrowers.fetch_add(1, Ordering::SeqCst);
+        Self(borrowers)
+    }
+}
+
+impl Drop for Borrowing<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::SeqCst);
+    }
+}
+
 pub struct Locks {
     pub driver: &'static Driver,
     pub host: HostBudget,
@@ -172,14 +188,16 @@ impl Locks {
         if kind == Kind::File && self.host.is_unified() {
             return None;
         }
-        let is_cache = kind == Kind::File || (kind == Kind::Program && os::memory::counts_as_cache(addresses.start));
         let size = addresses.len();
         // What is sent once must not crowd out what is sent in every pass.
         let limit = self.host.limit().min(*self.limit) / if repeated { 1 } else { 2 };
         let add = |locked: usize| locked.checked_add(size).filter(|total| *total <= limit);
-        let charge = self.host.charge(size, if is_cache { HostUse::PageCache } else { HostUse::Private }).ok();
-        let charge =
-            charge.filter(|_| self.locked_bytes.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).is_ok());
+        let charge = self.locked_bytes.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).ok().and_then(|_| {
+            let is_cache =
+                kind == Kind::File || (kind == Kind::Program && os::memory::counts_as_cache(addresses.start));
+            let charge = self.host.charge(size, if is_cache { HostUse::PageCache } else { HostUse::Private });
+            charge.inspect_err(|_| _ = self.locked_bytes.fetch_sub(size, Ordering::Relaxed)).ok()
+        });
         if charge.is_none() && limit > 0 {
             self.told_of_limit.call_once(|| {
                 tracing::warn!(limit = %Bytes(limit), "page-locking has reached its limit; transfers will be slower");
@@ -245,8 +263,7 @@ impl Locks {
     }
 
     fn retire(&self, lease: Lease) {
-        let _gate = self.capture_gate.read();
-        self.borrowers.fetch_add(1, Ordering::SeqCst);
+        let (_gate, _borrowing) = (self.capture_gate.read(), Borrowing::begin(&self.borrowers));
         // Held across the test, so that the end of the capture or the closing cannot miss this lease.
         let mut deferred = self.deferred.lock();
         if self.is_capturing() || self.closings.load(Ordering::SeqCst) > 0 {
@@ -255,18 +272,16 @@ impl Locks {
             drop(deferred);
             self.unlock(lease);
         }
-        self.borrowers.fetch_sub(1, Ordering::SeqCst);
     }
 
     /// Makes a job for another thread, which does nothing if the context is gone or may be going by then.
     pub fn while_alive<F: FnOnce()>(self: &Arc<Self>, context: Context, work: F) -> impl FnOnce() + use<F> {
         let (locks, life) = (self.clone(), self.life_of(context));
         move || {
-            locks.borrowers.fetch_add(1, Ordering::SeqCst);
+            let _borrowing = Borrowing::begin(&locks.borrowers);
             if locks.closings.load(Ordering::SeqCst) == 0 && life.goes_on() {
                 work();
             }
-            locks.borrowers.fetch_sub(1, Ordering::SeqCst);
         }
     }
 

@@ -30,7 +30,7 @@ pub use host_buffer::HostBuffer;
 pub use saved::SavedPages;
 pub use source::Source;
 
-use crate::arena::HostBudget;
+use crate::arena::{HostBudget, StreamKey};
 use crate::driver::{CaptureStatus, Context, Driver, HostBytes, Stream};
 use crate::error::{ErrorKind, Result};
 use crate::sync::Mutex;
@@ -40,7 +40,7 @@ use locker::Locker;
 use locks::{Demand, Locks};
 use piece::{Piece, Route};
 use pressure::Uncached;
-use ring::{SLOT_SIZE, Target};
+use ring::SLOT_SIZE;
 use source::Origin;
 use staging::Staging;
 use workers::Workers;
@@ -216,7 +216,7 @@ impl Transfers {
         stream: Stream,
         address: usize,
         len: usize,
-        transfer: impl FnOnce(Target) -> Result<()>,
+        transfer: impl FnOnce(StreamKey) -> Result<()>,
     ) -> Result<()> {
         if address.checked_add(len).is_none() || (address == 0 && len > 0) {
             return Err(ErrorKind::InvalidArgument.because(format!("{len} bytes at {address:#x} is not device memory")));
@@ -234,7 +234,7 @@ impl Transfers {
             Ok(if self.driver.capture_status(stream) != CaptureStatus::None {
                 Err(ErrorKind::Unsupported.because("a transfer cannot be queued on a stream that is being captured"))
             } else {
-                transfer(Target::new(context, stream))
+                transfer(StreamKey::new(context, stream.or(Stream::LEGACY)))
             })
         })?
     }
@@ -254,7 +254,6 @@ impl Transfers {
         self.locker.locks.unlock_deferred();
     }
 
-    /// Call once a context is gone. Its registrations, slots and events died with it.
     /// Runs a call that may destroy a context, with no locking or unlocking under way on other threads.
     pub fn closing<T>(&self, close: impl FnOnce() -> T) -> T {
         self.locker.locks.begin_closing();
@@ -263,6 +262,7 @@ impl Transfers {
         outcome
     }
 
+    /// Call once a context is gone. Its registrations, slots and events died with it.
     pub fn forget_context(&self, context: Context) {
         self.locker.locks.forget_context(context);
         self.staging.forget_context(context);

@@ -5,10 +5,10 @@ use std::sync::Once;
 
 use rustc_hash::FxHashMap;
 
-use crate::arena::{HostBudget, HostCharge, HostUse};
-use crate::driver::{Context, Driver, DriverResult, Event, StagingBuffer, Stream};
+use crate::arena::{HostBudget, HostCharge, HostUse, StreamKey};
+use crate::driver::{Context, Driver, DriverResult, Event, StagingBuffer};
 use crate::size::MIB;
-use crate::sync::{Mutex, ThreadToken};
+use crate::sync::Mutex;
 
 pub(super) const SLOT_SIZE: usize = 2 * MIB;
 const MOST_SLOTS: usize = 96;
@@ -17,21 +17,6 @@ const MOST_SLOTS_IN_A_CONTEXT: usize = 64;
 const FEWEST_SLOTS_IN_A_CONTEXT: usize = 4;
 /// A stream that is held up must leave slots for the others.
 const MOST_QUEUED_ON_A_STREAM: usize = 16;
-
-/// A stream, told apart from the others that share its handle.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Target {
-    pub context: Context,
-    pub stream: Stream,
-    thread: Option<ThreadToken>,
-}
-
-impl Target {
-    pub fn new(context: Context, stream: Stream) -> Self {
-        let stream = stream.or(Stream::LEGACY);
-        Self { context, stream, thread: (stream == Stream::PER_THREAD).then(ThreadToken::current) }
-    }
-}
 
 pub struct Slot {
     pub buffer: StagingBuffer,
@@ -45,7 +30,7 @@ struct Slots {
     count: usize,
     idle: Vec<Slot>,
     /// For each stream, the slots with a copy queued, oldest first. No list is empty.
-    queued: Vec<(Target, VecDeque<Slot>)>,
+    queued: Vec<(StreamKey, VecDeque<Slot>)>,
 }
 
 impl Slots {
@@ -55,7 +40,7 @@ impl Slots {
         slot
     }
 
-    fn position(&self, target: Target) -> Option<usize> {
+    fn position(&self, target: StreamKey) -> Option<usize> {
         self.queued.iter().position(|(other, _)| *other == target)
     }
 }
@@ -74,7 +59,7 @@ impl Ring {
     }
 
     /// A slot that can be had without waiting.
-    pub fn try_take(&self, target: Target) -> Option<Slot> {
+    pub fn try_take(&self, target: StreamKey) -> Option<Slot> {
         let mut contexts = self.contexts.lock();
         let total: usize = contexts.values().map(|slots| slots.count).sum();
         let slots = contexts.entry(target.context).or_default();
@@ -102,7 +87,7 @@ impl Ring {
     }
 
     /// Waits if it must, but only for the target's own copies. `None` means that it has none to wait for.
-    pub fn take(&self, target: Target) -> DriverResult<Option<Slot>> {
+    pub fn take(&self, target: StreamKey) -> DriverResult<Option<Slot>> {
         if let Some(slot) = self.try_take(target) {
             return Ok(Some(slot));
         }
@@ -121,7 +106,7 @@ impl Ring {
     /// Queues the copy that uses a slot, and marks its end.
     pub fn start(
         &self,
-        target: Target,
+        target: StreamKey,
         mut slot: Slot,
         copy: impl FnOnce(&mut StagingBuffer) -> DriverResult,
     ) -> DriverResult<Slot> {
@@ -135,7 +120,7 @@ impl Ring {
     }
 
     /// Waits for the copy of a slot that was started.
-    pub fn wait_for(&self, target: Target, slot: Slot) -> DriverResult<Slot> {
+    pub fn wait_for(&self, target: StreamKey, slot: Slot) -> DriverResult<Slot> {
         if let Err(error) = self.driver.wait_for_event(slot.copied) {
             self.put_queued(target, slot);
             return Err(error);
@@ -144,7 +129,7 @@ impl Ring {
     }
 
     /// Takes back a slot that was started.
-    pub fn put_queued(&self, target: Target, slot: Slot) {
+    pub fn put_queued(&self, target: StreamKey, slot: Slot) {
         if let Some(slots) = self.contexts.lock().get_mut(&target.context) {
             match slots.position(target) {
                 Some(index) => slots.queued[index].1.push_back(slot),
@@ -154,7 +139,7 @@ impl Ring {
     }
 
     /// Takes back a slot that no copy is using.
-    pub fn put_idle(&self, target: Target, slot: Slot) {
+    pub fn put_idle(&self, target: StreamKey, slot: Slot) {
         if let Some(slots) = self.contexts.lock().get_mut(&target.context) {
             slots.idle.push(slot);
         }

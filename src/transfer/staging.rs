@@ -8,9 +8,9 @@ use std::sync::mpsc::{self, Receiver};
 
 use rayon_core::Scope;
 
-use super::ring::{Ring, SLOT_SIZE, Slot, Target};
+use super::ring::{Ring, SLOT_SIZE, Slot};
 use super::workers::Workers;
-use crate::arena::HostBudget;
+use crate::arena::{HostBudget, StreamKey};
 use crate::driver::{Context, Driver};
 use crate::error::{ErrorKind, Result};
 
@@ -73,7 +73,7 @@ impl Staging {
     }
 
     /// Only a transfer that holds no slot waits for one.
-    fn next_slot(&self, target: Target, held: usize) -> Result<Option<Slot>> {
+    fn next_slot(&self, target: StreamKey, held: usize) -> Result<Option<Slot>> {
         Ok(match held {
             0 => self.ring.take(target)?,
             1..MOST_AT_ONCE => self.ring.try_take(target),
@@ -82,7 +82,7 @@ impl Staging {
     }
 
     /// Returns when the bytes at these offsets have been read, and their copies queued.
-    pub fn upload(&self, target: Target, to: usize, read: &Reader, offsets: Range<usize>) -> Result<()> {
+    pub fn upload(&self, target: StreamKey, to: usize, read: &Reader, offsets: Range<usize>) -> Result<()> {
         let address = |chunk: &Range<usize>| to + (chunk.start - offsets.start);
         let send = |(chunk, job): (Range<usize>, Job)| {
             let (slot, outcome) = job.finish()?;
@@ -122,7 +122,7 @@ impl Staging {
     /// Returns when each of the `chunks` of the device range has been given to the sink that stands for it.
     pub fn download<'a, Sink>(
         &self,
-        target: Target,
+        target: StreamKey,
         from: Range<usize>,
         sinks: impl Iterator<Item = Sink>,
     ) -> Result<()>

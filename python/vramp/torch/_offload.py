@@ -106,9 +106,13 @@ def _uncompiled(model: nn.Module) -> nn.Module:
     return getattr(model, "_orig_mod", model)
 
 
-def offloaded(model: nn.Module) -> Offload:
+def _require_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected an nn.Module, such as one component of a pipeline, not {type(model).__name__}")
+
+
+def offloaded(model: nn.Module) -> Offload:
+    _require_module(model)
     if (state := _offloads.get(_uncompiled(model))) is None:
         raise invalid(f"this {type(model).__name__} was not given to `offload`")
     return state
@@ -218,8 +222,7 @@ def _restore(model: nn.Module, ordinary: dict[int, nn.Parameter]) -> None:
 
 
 def estimate(model: nn.Module, options: Options, device: Device, budget: int | None, seconds: float) -> Estimate:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"expected an nn.Module, such as one component of a pipeline, not {type(model).__name__}")
+    _require_module(model)
     if _uncompiled(model) in _offloads:
         return offloaded(model).store.estimate(budget, compute_seconds=seconds)
     members = select(_uncompiled(model), options)
