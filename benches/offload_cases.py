@@ -82,6 +82,8 @@ def references_for(subject: Subject) -> dict[str, Reference]:
 def release_memory() -> None:
     gc.collect()
     torch.cuda.synchronize()
+    # cuBLAS's workspace lies among the resident model's weights, and would keep their pages.
+    torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()
 
 
