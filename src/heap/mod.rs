@@ -9,7 +9,7 @@ mod segments;
 mod spill;
 mod zone;
 
-pub use ordered::{OrderedBlock, OrderedHeap, Thrift};
+pub use ordered::{OrderedBlock, OrderedHeap};
 pub use plain::{PlainBlock, PlainHeap};
 
 /// Every block starts at a multiple of this, as the driver's do.

@@ -23,16 +23,6 @@ pub struct OrderedBlock {
     segment: SegmentId,
 }
 
-/// How far a request goes to do without more memory.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Thrift {
-    None,
-    /// When growing would mean evicting or waiting, it takes a gap among blocks of any size.
-    AnyGap,
-    /// It also uses small pages whatever its size, so that next to nothing is lost to rounding.
-    SmallPages,
-}
-
 pub struct OrderedHeap {
     zones: [Zone; 3],
     pub spill: SpillHeap,
@@ -76,29 +66,40 @@ impl OrderedHeap {
     }
 
     /// Serves a block from what other streams have finished with, or else from more pages.
+    ///
+    /// A `frugal` request uses small pages whatever its size, so that next to nothing is lost to rounding.
+    /// `make_way` may free the bytes that growth lacks, if it can without a wait, and says whether it did.
     pub fn provide(
         &mut self,
         arena: &mut Arena,
         size: usize,
         claim: Claim,
-        thrift: Thrift,
+        frugal: bool,
+        make_way: impl FnOnce(&mut Arena, usize) -> bool,
     ) -> Result<(OrderedBlock, usize), Need> {
         let zones = self.zones_for(size);
         zones.iter().for_each(|&zone| self.zones[zone].collect(arena, claim.queue));
         if let Some(found) = claim.queue.and_then(|queue| self.take(size, queue)) {
             return Ok(found);
         }
-        let zone = zones[if thrift == Thrift::SmallPages { zones.len() - 1 } else { 0 }];
+        let zone = zones[if frugal { zones.len() - 1 } else { 0 }];
         // Moving stops once it has cost as much as the growth itself, so a program that repeats comes to rest.
         if zone == LARGE && self.moved < self.reserved() {
             self.moved += self.zones[zone].gather(arena, size, SMALLEST_GAP_TO_MOVE, claim.queue);
         }
         let size = size.next_multiple_of(ALIGNMENT);
-        let need = match self.zones[zone].grow(arena, size, claim) {
+        let grown = match self.zones[zone].grow(arena, size, claim) {
+            Err(Need::Memory(shortfall)) if make_way(arena, shortfall.wanted) => {
+                self.zones[zone].grow(arena, size, claim)
+            }
+            grown => grown,
+        };
+        let need = match grown {
             Ok((segment, address)) => return Ok((OrderedBlock { zone, segment }, address)),
-            Err(need @ (Need::Memory(_) | Need::Completion(_))) if thrift != Thrift::None => need,
+            Err(need @ (Need::Memory(_) | Need::Completion(_))) => need,
             Err(need) => return Err(need),
         };
+        // Any gap is better than reclaiming, waiting or failing.
         for zone in [SMALL, MEDIUM, LARGE] {
             self.zones[zone].collect(arena, claim.queue);
             if let Some(found) = self.take_from(zone, size, claim.queue) {

@@ -7,11 +7,11 @@ use super::reclaim::{Failure, Requester};
 use super::spill::Owner;
 use super::streams::OnStream;
 use super::{Answer, Runtime};
-use crate::arena::{CaptureId, Claim, Lane, QueueId};
+use crate::arena::{CaptureId, Lane, QueueId};
 use crate::driver::{CaptureStatus, Code, DriverResult, Stream};
 use crate::graph::{Order, Plan, Ticket};
-use crate::heap::Thrift;
 use crate::size::Bytes;
+use crate::weights::HeapUse;
 
 /// Asks the driver's own allocator for the memory that the caller wanted.
 pub type FromDriver<'a> = &'a dyn Fn() -> DriverResult<usize>;
@@ -187,15 +187,15 @@ impl Locked<'_> {
 
     #[cold]
     fn grow_heap(&mut self, size: usize, queue: QueueId, spares_headroom: bool) -> Provided {
-        let mut grow = |thrift| {
-            let attempt = |state: &mut State, claim: Claim| {
-                let may_evict = thrift == Thrift::AnyGap && claim.can_wait && state.heap_outranks_weights(size);
-                state.ordered.provide(&mut state.arena, size, claim, if may_evict { Thrift::None } else { thrift })
+        let mut grow = |frugal| {
+            let attempt = |State { arena, ordered, models, pool, .. }: &mut State, claim| {
+                let heap = HeapUse { used: pool.recent_peak.max(pool.used + size), reserved: ordered.reserved() };
+                ordered.provide(arena, size, claim, frugal, |arena, bytes| models.yield_to_heap(arena, heap, bytes))
             };
             self.persist_within(Requester::Hook { queue: Some(queue), graph: None }, spares_headroom, attempt)
         };
-        let (block, address) = match grow(Thrift::AnyGap) {
-            Err(Failure::NoRoom) => grow(Thrift::SmallPages),
+        let (block, address) = match grow(false) {
+            Err(Failure::NoRoom) => grow(true),
             result => result,
         }?;
         self.note_pool_growth();

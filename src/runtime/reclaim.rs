@@ -9,7 +9,7 @@ use crate::driver::DriverError;
 use crate::graph::Ticket;
 use crate::size::{Bytes, MIB};
 use crate::sync;
-use crate::weights::{Callbacks, HeapUse, PageOut, Reach, Region, Victims};
+use crate::weights::{Callbacks, PageOut, Reach, Region, Victims};
 
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
 /// The later work may be waiting for this very thread, which the bare driver would not have blocked.
@@ -74,16 +74,6 @@ enum Reclaimed {
     Bytes(usize),
     /// Another thread got in the way, so it is worth trying again.
     Contended,
-}
-
-impl State {
-    /// Whether the heap should grow at a streaming model's cost, sooner than cut up its own gaps or mix its sizes.
-    pub fn heap_outranks_weights(&self, growth: usize) -> bool {
-        let used = self.pool.recent_peak.max(self.pool.used + growth);
-        self.models
-            .iter()
-            .any(|model| model.yields_to_heap(HeapUse { used, reserved: self.ordered.reserved() }, growth))
-    }
 }
 
 impl Locked<'_> {
@@ -253,7 +243,6 @@ impl Locked<'_> {
         let [first, last] =
             [first, last].map(|callbacks| Victims { reach, callbacks: self.allowed_callbacks(callbacks) });
         let takes_from_passes = required > 0 && !matches!(requester, Requester::Fault { .. });
-        let spares_heap = queue.is_some() && asks.is_none() && self.heap_outranks_weights(wanted);
 
         let State { arena, plain, ordered, graphs, regions, models, .. } = &mut **self;
         let weights = regions.evictable(last, required) + models.evictable(required, None);
@@ -264,9 +253,7 @@ impl Locked<'_> {
             }
         }
         let mut freed = plain.shed(arena, wanted);
-        if !spares_heap {
-            freed += ordered.shed(arena, wanted.saturating_sub(freed), queue);
-        }
+        freed += ordered.shed(arena, wanted.saturating_sub(freed), queue);
         if freed == 0 {
             freed = graphs.shed(arena, wanted, false, asks);
         }

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::Model;
+use super::{HeapUse, Model};
 use crate::arena::Arena;
 
 #[derive(Default)]
@@ -65,6 +65,15 @@ impl Models {
     /// Moves at least `bytes` to the arena's pool if it can, rings last, and says how many it moved.
     pub fn evict(&mut self, arena: &mut Arena, bytes: usize, spared: Option<u64>) -> usize {
         self.evict_chosen(arena, bytes, |id, _| Some(id) != spared)
+    }
+
+    /// Says whether a model that streams anyway has given up `bytes` to a growing heap.
+    pub fn yield_to_heap(&mut self, arena: &mut Arena, heap: HeapUse, bytes: usize) -> bool {
+        let mut offers = self.all.iter_mut().map(|(id, model)| (*id, model.yield_to_heap(arena, heap, bytes)));
+        let Some((id, taken)) = offers.find(|(_, taken)| *taken > 0) else { return false };
+        self.note_dropped(id, taken);
+        self.evicted_bytes += taken;
+        true
     }
 
     pub fn evict_chosen(&mut self, arena: &mut Arena, bytes: usize, is_chosen: impl Fn(u64, &Model) -> bool) -> usize {

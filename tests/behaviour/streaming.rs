@@ -109,20 +109,36 @@ fn activations_take_memory_from_the_model_which_then_settles() {
     });
 }
 
+/// Allocates blocks of these many MiB, and then frees them.
+fn live_together(gpu: &Gpu, sizes: &[usize]) {
+    let blocks: Vec<_> = sizes.iter().map(|size| gpu.alloc(size * MIB)).collect();
+    blocks.into_iter().for_each(|block| gpu.free(block));
+}
+
 #[test]
-fn a_growing_heap_keeps_modest_gaps_and_takes_from_a_model_that_streams_anyway() {
+fn a_growing_heap_keeps_modest_gaps_and_takes_only_from_a_model_that_streams_anyway() {
+    Machine::capped(576 * MIB).run(|gpu| {
+        let (resident, streaming) = (Network::new(gpu, None, &[16 * MIB; 4]), Network::new(gpu, None, &[18 * MIB; 30]));
+        (0..3).for_each(|_| _ = (resident.passes(1), streaming.passes(1)));
+        gpu.cuda.synchronize().unwrap();
+        live_together(gpu, &[24, 24]);
+        live_together(gpu, &[96, 96]);
+        let maps = gpu.books().maps;
+        live_together(gpu, &[24, 24, 96, 96]);
+        assert_eq!((gpu.books().maps, resident.stats().resident_bytes), (maps, 64 * MIB));
+    });
+}
+
+#[test]
+fn a_growing_heap_takes_a_gap_sooner_than_wait_for_a_streaming_model() {
     Machine::capped(512 * MIB).run(|gpu| {
         let network = Network::new(gpu, None, &[18 * MIB; 30]);
-        network.passes(2);
-        let together = |sizes: &[usize]| {
-            let blocks: Vec<_> = sizes.iter().map(|size| gpu.alloc(size * MIB)).collect();
-            blocks.into_iter().for_each(|block| gpu.free(block));
-        };
-        together(&[24, 24]);
-        together(&[96, 96]);
-        let maps = gpu.books().maps;
-        together(&[24, 24, 96, 96]);
-        assert_eq!(gpu.books().maps, maps);
+        settled(gpu, &network, || (live_together(gpu, &[96, 96]), _ = network.passes(1)).0);
+        let gate = gpu.block(gpu.stream);
+        let resident = network.passes(1).resident_bytes;
+        live_together(gpu, &[30, 30]);
+        assert_eq!(network.stats().resident_bytes, resident);
+        gate.open();
     });
 }
 

@@ -301,6 +301,17 @@ impl Model {
         evicted
     }
 
+    /// Like `evict`, for a heap that the next plan would leave that large anyway. It takes nothing unless the model
+    /// already streams and the device has finished with enough of its pages.
+    pub fn yield_to_heap(&mut self, arena: &mut Arena, heap: HeapUse, bytes: usize) -> usize {
+        if !self.has_ring() || heap.reserved + bytes > self.budget.heap_allowance(heap.used) {
+            return 0;
+        }
+        let evicted = self.paging.evict_finished_extents(arena, &mut self.catalog, bytes);
+        self.counters.evicted_bytes += evicted;
+        evicted
+    }
+
     /// The link died with its context, and its queued copies may never have run.
     pub fn forget_context(&mut self, context: Context) {
         if self.link.take_if(|link| link.key.context == context).is_some() {

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::catalog::{Catalog, Stale};
+use super::catalog::{Catalog, Stale, Weight};
 use crate::arena::{Arena, Claim, Marks, Need, PageId, Usage};
 use crate::plan::{Placement, Plan};
 
@@ -162,12 +162,31 @@ impl Paging {
         while evicted < bytes
             && let Some(pages) = { self.idle_extents(catalog).next() }
         {
-            evicted += pages.len() * self.page_size;
-            self.wanted[pages.clone()].fill(Placement::Unused);
-            self.drop_extent(arena, catalog, pages);
-            self.squeezed = true;
+            evicted += self.evict_extent(arena, catalog, pages);
         }
         evicted
+    }
+
+    /// Like `evict_extents`, but all or nothing, and only pages that no queued work uses.
+    pub fn evict_finished_extents(&mut self, arena: &mut Arena, catalog: &mut Catalog, bytes: usize) -> usize {
+        let timeline = &mut arena.timeline;
+        timeline.progress(&catalog.weights.iter().flat_map(Weight::work).collect());
+        let is_finished =
+            |pages: &Range<usize>| catalog.on(pages.clone()).flat_map(Weight::work).all(|mark| timeline.is_done(mark));
+        let (mut chosen, mut found) = (Vec::new(), 0);
+        let is_enough = self.idle_extents(catalog).filter(is_finished).any(|pages| {
+            found += pages.len() * self.page_size;
+            chosen.push(pages);
+            found >= bytes
+        });
+        chosen.into_iter().filter(|_| is_enough).map(|pages| self.evict_extent(arena, catalog, pages)).sum()
+    }
+
+    fn evict_extent(&mut self, arena: &mut Arena, catalog: &mut Catalog, pages: Range<usize>) -> usize {
+        self.wanted[pages.clone()].fill(Placement::Unused);
+        self.drop_extent(arena, catalog, pages.clone());
+        self.squeezed = true;
+        pages.len() * self.page_size
     }
 
     /// No weight may be held.

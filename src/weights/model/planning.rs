@@ -82,13 +82,6 @@ impl Model {
         self.budget.heap_need(now, self.pass()) + pent_up
     }
 
-    /// Whether it streams anyway, and can give up `growth` to a heap that its next plan would leave that large.
-    pub fn yields_to_heap(&self, heap: HeapUse, growth: usize) -> bool {
-        self.has_ring()
-            && heap.reserved + growth <= self.budget.heap_allowance(heap.used)
-            && self.paging.evictable_extents(&self.catalog, growth) >= growth
-    }
-
     pub fn activation_bytes(&self) -> usize {
         self.budget.activation_bytes
     }
