@@ -9,6 +9,11 @@ use crate::support::*;
 
 type Batches = Arc<Mutex<Vec<Vec<Dropped>>>>;
 
+/// The watching thread could take a batch, and still be telling of it when the test looks.
+fn unwatched(cap: usize) -> Machine {
+    Machine::capped(cap).variable("VRAMP_WATCH", 0)
+}
+
 fn listen(gpu: &Gpu) -> (ListenerHandle, Batches) {
     let batches = Batches::default();
     let sink = batches.clone();
@@ -17,7 +22,7 @@ fn listen(gpu: &Gpu) -> (ListenerHandle, Batches) {
 
 #[test]
 fn one_call_tells_of_a_whole_batch_and_none_comes_inside_an_allocation() {
-    Machine::capped(128 * MIB).run(|gpu| {
+    unwatched(128 * MIB).run(|gpu| {
         let (region, network) = (gpu.loaded_region(64 * MIB), Network::new(gpu, None, &[32 * MIB]));
         let resident = network.passes(1).resident_bytes;
         let [(first, heard), (_, heard_too)] = [listen(gpu), listen(gpu)];
@@ -37,7 +42,7 @@ fn one_call_tells_of_a_whole_batch_and_none_comes_inside_an_allocation() {
 
 #[test]
 fn a_listener_may_allocate_and_remove_itself() {
-    Machine::capped(64 * MIB).run(|gpu| {
+    unwatched(64 * MIB).run(|gpu| {
         let own = Arc::new(OnceLock::new());
         let handle = own.clone();
         let listener = gpu.add_listener(Box::new(move |_| {
@@ -54,7 +59,7 @@ fn a_listener_may_allocate_and_remove_itself() {
 
 #[test]
 fn a_lower_budget_counts_as_a_drop() {
-    Machine::default().run(|gpu| {
+    unwatched(256 * MIB).run(|gpu| {
         let network = Network::new(gpu, None, &[8 * MIB; 16]);
         let (before, (_, heard)) = (network.passes(3).resident_bytes, listen(gpu));
         gpu.set_model_budget(network.model, Some(64 * MIB)).unwrap();
