@@ -115,7 +115,7 @@ impl Drop for Borrowing<'_> {
 pub struct Locks {
     pub driver: &'static Driver,
     pub host: HostBudget,
-    limit: LazyLock<usize>,
+    pub limit: LazyLock<usize>,
     locked_bytes: AtomicUsize,
     /// Counts the times that memory was unlocked, after which a refused range is worth another try.
     releases: AtomicUsize,

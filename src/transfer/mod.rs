@@ -73,6 +73,10 @@ impl Transfers {
         }
     }
 
+    pub fn lock_limit(&self) -> usize {
+        *self.locker.locks.limit
+    }
+
     pub fn memory(&self, bytes: HostBytes) -> Source {
         Source::of_memory(&self.locker, bytes)
     }

@@ -43,6 +43,7 @@ def test_the_doctor_claims_nothing_that_it_could_not_try(tmp_path):
     assert verdicts(VRAMP_DRIVER=SIMULATOR, VRAMP_MODE="off")[1]["hooks", None] == "skipped"
     no_room = verdicts(VRAMP_DRIVER=SIMULATOR, VRAMP_MAX_HOST="1M")[1]
     assert no_room["host budget", 0] == no_room["locking", 0] == "warning"
+    assert verdicts(VRAMP_DRIVER=SIMULATOR, VRAMP_MAX_LOCKED=0)[1]["locking", 0] == "warning"
     nearly_full = verdicts(VRAMP_DRIVER=SIMULATOR, VRAMP_SIM_DEVICES=300 * MIB)[1]
     assert nearly_full["device", 0] == "failed" and ("mapping", 0) not in nearly_full
 

@@ -6,7 +6,7 @@ use std::time::Instant;
 use vramp::driver::{Client, Code, DRIVER_VARIABLE, Ordinal};
 use vramp::os::host_memory::Reading;
 use vramp::runtime::Runtime;
-use vramp::runtime::settings::{LOG_VARIABLE, Mode, Settings, TRACE_VARIABLE};
+use vramp::runtime::settings::{LOG_VARIABLE, MAX_LOCKED_VARIABLE, Mode, Settings, TRACE_VARIABLE};
 use vramp::size::{Bytes, GIB, MIB};
 use vramp::weights::RegionOptions;
 
@@ -90,7 +90,7 @@ pub fn run_all() -> Vec<Finding> {
                 "locking",
                 on,
                 gpu.try_locking(),
-                "Weights will stream more slowly, through a buffer. Check --max-host and `ulimit -l`.",
+                "Weights will stream more slowly, through a buffer. Check VRAMP_MAX_LOCKED, --max-host and `ulimit -l`.",
             );
             found.add(
                 "link",
@@ -175,7 +175,10 @@ impl Gpu<'_> {
     }
 
     fn try_locking(&self) -> Trial {
-        let runtime = self.runtime;
+        let (runtime, limit) = (self.runtime, self.runtime.transfers().lock_limit());
+        if limit < SAMPLE {
+            return warning_if(true, format!("{MAX_LOCKED_VARIABLE} allows only {}", Bytes(limit)));
+        }
         let (buffer, _) = runtime.create_host_buffer(SAMPLE, 0)?;
         let locked =
             runtime.resize_host_buffer(buffer, SAMPLE).and_then(|()| runtime.lock_host_buffer(buffer, 0, SAMPLE));
