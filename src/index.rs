@@ -4,7 +4,7 @@
 pub struct Index(u32);
 
 impl Index {
-    pub const ZERO: Self = Self(0);
+    pub(crate) const ZERO: Self = Self(0);
 
     #[inline(always)]
     pub fn new(position: usize) -> Self {

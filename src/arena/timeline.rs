@@ -60,7 +60,7 @@ pub struct Lane {
 }
 
 impl Lane {
-    pub const NONE: Self = Self { thread: ThreadToken::NONE, queue: QueueId(Index::ZERO) };
+    pub(crate) const NONE: Self = Self { thread: ThreadToken::NONE, queue: QueueId(Index::ZERO) };
 }
 
 /// Tells one capture from the others on the device.
