@@ -65,7 +65,7 @@ def link_bytes_per_second(to_host: bool = False) -> float:
     host = torch.empty(256 * MIB, dtype=torch.uint8, pin_memory=True)
     device = torch.empty_like(host, device="cuda")
     target, source = (host, device) if to_host else (device, host)
-    return host.nbytes / min(seconds_of(lambda: target.copy_(source, non_blocking=True)) for _ in range(5))
+    return host.nbytes / min(seconds_of(lambda: target.copy_(source, non_blocking=True)) for _ in range(100))
 
 
 def references_for(subject: Subject) -> dict[str, Reference]:

@@ -66,8 +66,7 @@ def blocks() -> Subject:
         return lambda model: model(inputs[:tokens])
 
     with torch.device("cuda"):
-        # The inputs come first, so that they do not lie among weights that will move to the host.
-        inputs, model = torch.randn(8192, WIDTH, dtype=torch.bfloat16), BlockStack(40)
+        model, inputs = BlockStack(40), torch.randn(8192, WIDTH, dtype=torch.bfloat16)
     return Subject(model, {f"40 blocks, {tokens:,} tokens": on(tokens) for tokens in (1024, 4096, 8192)}, 1, 5 * GIB)
 
 
