@@ -7,7 +7,7 @@ use super::Transfers;
 use super::host_buffer::{populate, reserve};
 use super::locks::{Demand, Kind, Registration};
 use crate::arena::{HostCharge, HostUse, Saved};
-use crate::driver::{Context, DriverResult, SharedMemory, Stream, twice};
+use crate::driver::{Context, SharedMemory, Stream, twice};
 use crate::error::Result;
 use crate::size::MIB;
 
@@ -33,66 +33,78 @@ struct Piece {
 pub struct SavedPages(Vec<Piece>);
 
 impl Transfers {
-    fn make_room(&self, store: &mut SavedPages, context: Context, count: usize) -> Result<()> {
-        let (locks, missing) = (&self.locker.locks, count.saturating_sub(store.0.len()));
-        let lock = |memory: &SharedMemory| {
-            locks.register(memory.range(), Kind::Own, Demand { context, repeated: true }).map(Held::Locked)
-        };
-        for piece in store.0.iter_mut().filter(|piece| matches!(&piece.held, Held::Locked(lock) if !lock.is_live())) {
-            lock(&piece.memory).into_iter().for_each(|locked| piece.held = locked);
-        }
+    fn lock_piece(&self, memory: &SharedMemory, context: Context) -> Option<Held> {
+        self.locker.locks.register(memory.range(), Kind::Own, Demand { context, repeated: true }).map(Held::Locked)
+    }
+
+    /// Memory for the pieces that the store lacks. It is not yet on the books.
+    fn fresh_pieces(&self, missing: usize) -> Result<Vec<SharedMemory>> {
+        let host = &self.locker.locks.host;
         // All or nothing, since locking some of it in vain would take seconds.
-        locks.host.charge(missing * PIECE, HostUse::Private).or_else(|_| {
+        host.charge(missing * PIECE, HostUse::Private).or_else(|_| {
             self.unlock_files(missing * PIECE);
-            locks.host.charge(missing * PIECE, HostUse::Private)
+            host.charge(missing * PIECE, HostUse::Private)
         })?;
         let fresh = (0..missing).map(|_| reserve(PIECE)).collect::<Result<Vec<_>>>()?;
         self.share_out(fresh.iter().map(|memory| move || populate(memory, 0..PIECE)))?;
-        for memory in fresh {
-            let pageable = || locks.host.charge(PIECE, HostUse::Private).map(|_charge| Held::Pageable { _charge });
-            store.0.push(Piece { held: lock(&memory).map_or_else(pageable, Ok)?, memory });
-        }
-        Ok(())
+        Ok(fresh)
     }
 
-    /// Copies the pages to their offsets, after making room there. The device must be idle.
+    /// Copies the pages to their offsets, and makes room there. The device must be idle.
     pub fn save(&self, store: &mut SavedPages, context: Context, pages: &[Saved]) -> Result<()> {
-        self.make_room(store, context, Saved::end_of(pages).div_ceil(PIECE))?;
-        self.copy_all(context, pages, |piece, offsets, address, stream| {
-            self.driver.queue_download_to(&store.0[piece].memory, offsets, address, stream)
-        })
-    }
-
-    pub fn restore(&self, store: &SavedPages, context: Context, pages: &[Saved]) -> Result<()> {
-        self.copy_all(context, pages, |piece, offsets, address, stream| {
-            self.driver.queue_upload(address, &store.0[piece].memory.range().slice(offsets), stream)
-        })
-    }
-
-    /// `copy` is given a piece's number, the offsets within it, and their address on the device.
-    fn copy_all(
-        &self,
-        context: Context,
-        pages: &[Saved],
-        copy: impl Fn(usize, Range<usize>, usize, Stream) -> DriverResult,
-    ) -> Result<()> {
-        let driver = self.driver;
-        let copy_page = |Saved { addresses, offset }: &Saved, stream| {
-            let (mut at, end) = (*offset, offset + addresses.len());
-            while at < end {
-                let until = end.min((at + 1).next_multiple_of(PIECE));
-                copy(at / PIECE, at % PIECE..at % PIECE + (until - at), addresses.start + (at - offset), stream)?;
-                at = until;
+        for piece in store.0.iter_mut().filter(|piece| matches!(&piece.held, Held::Locked(lock) if !lock.is_live())) {
+            self.lock_piece(&piece.memory, context).into_iter().for_each(|locked| piece.held = locked);
+        }
+        let mut fresh = self.fresh_pieces(Saved::end_of(pages).div_ceil(PIECE).saturating_sub(store.0.len()))?;
+        let pageable =
+            || self.locker.locks.host.charge(PIECE, HostUse::Private).map(|_charge| Held::Pageable { _charge });
+        self.on_own_stream(context, |stream| {
+            for (piece, offsets, address) in pages.iter().flat_map(parts) {
+                // Each piece is locked while those before it are being filled.
+                while let Some(memory) = fresh.pop_if(|_| store.0.len() <= piece) {
+                    store.0.push(Piece { held: self.lock_piece(&memory, context).map_or_else(pageable, Ok)?, memory });
+                }
+                self.driver.queue_download_to(&store.0[piece].memory, offsets, address, stream)?;
             }
             Ok(())
-        };
+        })
+    }
+
+    /// Asks `is_ready` before each page, and stops at the first that is not.
+    pub fn restore(
+        &self,
+        store: &SavedPages,
+        context: Context,
+        pages: &[Saved],
+        mut is_ready: impl FnMut(&Saved) -> bool,
+    ) -> Result<()> {
+        self.on_own_stream(context, |stream| {
+            for (piece, offsets, address) in pages.iter().take_while(|page| is_ready(page)).flat_map(parts) {
+                self.driver.queue_upload(address, &store.0[piece].memory.range().slice(offsets), stream)?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Waits for whatever `queue` has queued, even if it fails.
+    fn on_own_stream(&self, context: Context, queue: impl FnOnce(Stream) -> Result<()>) -> Result<()> {
+        let driver = self.driver;
         let run = || {
             let stream = driver.create_stream()?;
-            let queued = pages.iter().try_for_each(|page| copy_page(page, stream));
+            let queued = queue(stream);
             let done = twice(|| driver.finish(stream));
             let _ = twice(|| driver.destroy_stream(stream));
-            queued.and(done)
+            done.map(|()| queued)
         };
-        Ok(driver.within(context, || driver.relaxed(run))?)
+        driver.within(context, || driver.relaxed(run))?
     }
+}
+
+/// For each part of a page: a piece's number, the offsets within it, and their address on the device.
+fn parts(Saved { addresses, offset }: &Saved) -> impl Iterator<Item = (usize, Range<usize>, usize)> {
+    let end = offset + addresses.len();
+    (offset / PIECE..end.div_ceil(PIECE)).map(move |piece| {
+        let (start, from) = (piece * PIECE, (piece * PIECE).max(*offset));
+        (piece, from - start..end.min(start + PIECE) - start, addresses.start + (from - offset))
+    })
 }

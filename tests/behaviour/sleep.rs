@@ -110,6 +110,24 @@ fn a_wake_brings_spilled_pages_to_the_device() {
 }
 
 #[test]
+fn no_failing_call_loses_a_byte_while_a_wake_brings_spilled_pages() {
+    machine().variable("VRAMP_MAX_VRAM", "64M").cuda().variable("VRAMP_SPILL", 1).simulate(|gpu| {
+        gpu.sim().fail_each_call(|arm| {
+            let [kept, freed, spilled] = [32 * MIB; 3].map(|size| gpu.alloc(size));
+            gpu.free(freed);
+            gpu.sleep().unwrap();
+            arm();
+            let _ = gpu.wake();
+            gpu.sim().set("fail_call", 0);
+            gpu.wake().unwrap();
+            [kept, spilled].into_iter().for_each(|block| gpu.free(block));
+            gpu.verify();
+            gpu.trim();
+        });
+    });
+}
+
+#[test]
 fn no_failing_call_loses_a_byte() {
     machine().simulate(|gpu| {
         let blocks = [gpu.alloc(MIB), gpu.alloc_plain(3 * MIB)];
