@@ -3,12 +3,9 @@
 use std::ops::Range;
 use std::time::Instant;
 
-use super::access::Mapping;
 use super::pages::Page;
 use super::{Arena, Claim, Need, PageId};
 use crate::driver::{Code, DriverResult, PageFeatures, twice};
-
-const WAKING: Claim = Claim { queue: None, keep_headroom: false, can_wait: false, on_host: false };
 
 /// A page's bytes: one of its addresses, and where they are saved.
 pub struct Saved {
@@ -81,39 +78,27 @@ impl Arena {
         Ok(())
     }
 
-    pub fn make_room_to_wake(&mut self) -> Result<(), Need> {
+    /// Puts fresh pages under the sleeping addresses. After a failure, call `fall_asleep`.
+    pub fn restore_pages(&mut self) -> Result<(), Need> {
+        let claim = Claim { queue: None, keep_headroom: false, can_wait: false, on_host: false };
         self.release_pool();
-        self.make_room(self.sleeping_bytes(), WAKING)
+        let wanted = self.sleeping_bytes();
+        self.make_room(wanted, claim)?;
+        for id in self.pages.iter().filter(|(_, page)| page.is_released).map(|(id, _)| id).collect::<Vec<_>>() {
+            let kind = self.pages[id].kind;
+            let handle = self.driver.create_page(self.device, kind.size, kind.features).map_err(|error| {
+                if error.code == Code::OUT_OF_MEMORY { self.lack(wanted, wanted, claim) } else { Need::Driver(error) }
+            })?;
+            let page = &mut self.pages[id];
+            (page.handle, page.charge, page.is_released) = (handle, kind.size, false);
+            self.ledger.charge(kind.size, Instant::now());
+        }
+        let dormant = self.access.mapped.iter().filter(|(_, mapping)| mapping.is_dormant).map(|(start, _)| *start);
+        dormant.collect::<Vec<_>>().into_iter().try_for_each(|start| self.revive(start)).map_err(Need::Driver)
     }
 
-    /// Puts a fresh page under the sleeping mapping at `start`. After a failure, call `fall_asleep`.
-    pub fn restore_mapping(&mut self, start: usize) -> Result<(), Need> {
-        let Some(&mapping) = self.access.mapped.get(&start).filter(|mapping| mapping.is_dormant) else { return Ok(()) };
-        self.restore_page(mapping.page)?;
-        self.revive(start, mapping).map_err(Need::Driver)
-    }
-
-    /// Like `restore_mapping`, for all that still sleeps.
-    pub fn restore_the_rest(&mut self) -> Result<(), Need> {
-        let pages: Vec<_> = self.pages.iter().map(|(id, _)| PageId(id)).collect();
-        pages.into_iter().try_for_each(|page| self.restore_page(page))?;
-        let starts: Vec<_> = self.access.mapped.keys().copied().collect();
-        starts.into_iter().try_for_each(|start| self.restore_mapping(start))
-    }
-
-    fn restore_page(&mut self, id: PageId) -> Result<(), Need> {
-        let Page { kind, is_released: true, .. } = self.pages[id.0] else { return Ok(()) };
-        let handle = self.driver.create_page(self.device, kind.size, kind.features).map_err(|error| {
-            let wanted = self.sleeping_bytes();
-            if error.code == Code::OUT_OF_MEMORY { self.lack(wanted, wanted, WAKING) } else { Need::Driver(error) }
-        })?;
-        let page = &mut self.pages[id.0];
-        (page.handle, page.charge, page.is_released) = (handle, kind.size, false);
-        self.ledger.charge(kind.size, Instant::now());
-        Ok(())
-    }
-
-    fn revive(&mut self, start: usize, mapping: Mapping) -> DriverResult {
+    fn revive(&mut self, start: usize) -> DriverResult {
+        let Some(&mapping) = self.access.mapped.get(&start) else { return Ok(()) };
         let (driver, size, grants) = (self.driver, mapping.end - start, self.grants(mapping.usage));
         let handle = self.pages[mapping.page.0].handle;
         self.persist(|| driver.map(start, size, handle))?;

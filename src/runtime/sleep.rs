@@ -69,15 +69,9 @@ impl Runtime {
     /// Backs every sleeping address, and copies these pages back. After a failure the device is fully asleep.
     fn restore(&self, state: &mut Locked, pages: Vec<Saved>) -> Result<()> {
         let wanted = state.arena.sleeping_bytes();
-        let restored = self.back_while_copying(state, &pages).and_then(|is_copied| {
-            state.arena.restore_the_rest()?;
-            Ok(match &state.saved_pages {
-                // The undoing took the pages of an earlier restore too.
-                Some(store) if !is_copied => state
-                    .context_for_copies()
-                    .and_then(|context| self.transfers.restore(store, context, &state.arena.saved(), |_| true)),
-                _ => Ok(()),
-            })
+        let restored = state.arena.restore_pages().map(|()| match &state.saved_pages {
+            Some(store) if !pages.is_empty() => self.transfers.restore(store, state.context_for_copies()?, &pages),
+            _ => Ok(()),
         });
         if !matches!(restored, Ok(Ok(()))) {
             let _ = state.arena.fall_asleep();
@@ -89,23 +83,6 @@ impl Runtime {
             };
             state.explain(failure, format_args!("wake {}", Bytes(wanted)))
         })?
-    }
-
-    /// Maps each page while those before it are being copied, and says whether all were. A driver may refuse
-    /// to map beside a copy, so a failure is only undone.
-    fn back_while_copying(&self, state: &mut Locked, pages: &[Saved]) -> Result<bool, Need> {
-        let context = state.arena.any_context();
-        let State { arena, saved_pages, .. } = &mut **state;
-        arena.make_room_to_wake()?;
-        let Some((store, context)) = saved_pages.as_ref().zip(context).filter(|_| !pages.is_empty()) else {
-            return Ok(pages.is_empty());
-        };
-        let mut is_backed = true;
-        let copied = self.transfers.restore(store, context, pages, |page| {
-            is_backed = arena.restore_mapping(page.addresses.start).is_ok();
-            is_backed
-        });
-        if is_backed && copied.is_ok() { Ok(true) } else { arena.fall_asleep().map(|()| false).map_err(Need::Driver) }
     }
 
     /// Makes sleeping pages of the spilled ones that fit now, and gives their places.

@@ -70,16 +70,9 @@ impl Transfers {
         })
     }
 
-    /// Asks `is_ready` before each page, and stops at the first that is not.
-    pub fn restore(
-        &self,
-        store: &SavedPages,
-        context: Context,
-        pages: &[Saved],
-        mut is_ready: impl FnMut(&Saved) -> bool,
-    ) -> Result<()> {
+    pub fn restore(&self, store: &SavedPages, context: Context, pages: &[Saved]) -> Result<()> {
         self.on_own_stream(context, |stream| {
-            for (piece, offsets, address) in pages.iter().take_while(|page| is_ready(page)).flat_map(parts) {
+            for (piece, offsets, address) in pages.iter().flat_map(parts) {
                 self.driver.queue_upload(address, &store.0[piece].memory.range().slice(offsets), stream)?;
             }
             Ok(())
