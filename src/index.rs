@@ -4,8 +4,6 @@
 pub struct Index(u32);
 
 impl Index {
-    pub(crate) const ZERO: Self = Self(0);
-
     #[inline(always)]
     pub fn new(position: usize) -> Self {
         Self(u32::try_from(position).expect("no table comes near 2^32 entries"))

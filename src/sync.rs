@@ -50,8 +50,6 @@ pub fn wait_for_readers(lock: &RwLock<()>, patience: Duration) {
 pub struct ThreadToken(u64);
 
 impl ThreadToken {
-    pub(crate) const NONE: Self = Self(0);
-
     pub fn number(self) -> u64 {
         self.0
     }

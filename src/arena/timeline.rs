@@ -59,10 +59,6 @@ pub struct Lane {
     pub queue: QueueId,
 }
 
-impl Lane {
-    pub(crate) const NONE: Self = Self { thread: ThreadToken::NONE, queue: QueueId(Index::ZERO) };
-}
-
 /// Tells one capture from the others on the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CaptureId(NonZeroU32);

@@ -69,6 +69,7 @@ impl Runtime {
                 let epoch = arena.timeline.mark(lane.queue, false).epoch;
                 graphs.put(arena, ordered, *ticket, *block, Order { queue: lane.queue, capture: None }, epoch);
             }
+            // The braces move the lock, so that the warm cases need not keep it in memory.
             &allocation => return { state }.free_on(address, allocation, stream, lane, to_driver),
         }
         if let Some(ticket) = allocation.ticket {

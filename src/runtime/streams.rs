@@ -21,13 +21,7 @@ struct Recent {
     lane: Lane,
 }
 
-impl Recent {
-    /// No device has this index.
-    const NONE: Self =
-        Self { stream: Stream::NULL, context: Context(0), device: usize::MAX, closings: 0, lane: Lane::NONE };
-}
-
-sync::per_thread!(static RECENT: [Cell<Recent>; RECENT_STREAMS] = const { [const { Cell::new(Recent::NONE) }; RECENT_STREAMS] });
+sync::per_thread!(static RECENT: [Cell<Option<Recent>>; RECENT_STREAMS] = const { [const { Cell::new(None) }; RECENT_STREAMS] });
 
 #[inline]
 fn recent_slot(stream: Stream) -> usize {
@@ -58,7 +52,7 @@ impl Runtime {
 
     #[inline(always)]
     pub(super) fn enter_recent(&self, stream: Stream) -> Option<OnStream<'_>> {
-        let recent = RECENT.with(|recent| recent[recent_slot(stream)].get());
+        let recent = RECENT.with(|recent| recent[recent_slot(stream)].get())?;
         if recent.stream != stream || (stream.is_default() && self.driver.current_context() != Some(recent.context)) {
             return None;
         }
@@ -79,7 +73,7 @@ impl Runtime {
         let timeline = &mut state.arena.timeline;
         let lane = timeline.lane(key);
         let recent = Recent { stream, context: key.context, device: device.index, closings: timeline.closings(), lane };
-        RECENT.with(|all| all[recent_slot(stream)].set(recent));
+        RECENT.with(|all| all[recent_slot(stream)].set(Some(recent)));
         Some(OnStream { state, lane })
     }
 

@@ -7,6 +7,8 @@ const STEPS_BETWEEN_REVIEWS: u64 = 32;
 const GRAIN: usize = 8 * MIB;
 /// A new plan remaps most of what is streamed, so a smaller gain is not worth it.
 const LEAST_GAIN: usize = 96 * MIB;
+/// What a heap may lose to whole pages, however little it holds.
+const HEAP_ROUNDING: usize = 32 * MIB;
 const MOST_TAKEN_FOR_A_RING: usize = 512 * MIB;
 const MOST_PATIENCE: u64 = 64;
 
@@ -81,7 +83,7 @@ impl Budget {
     /// rest strand their neighbours, and it then grows larger than before.
     pub fn heap_allowance(&self, used: usize) -> usize {
         let used = self.heap_peaks.iter().map(|peak| peak.used).fold(used, usize::max);
-        used + used / 2 + 32 * MIB
+        used + used / 2 + HEAP_ROUNDING
     }
 
     /// What a plan may count on. Models that take turns each keep what they have, and a `greedy` one takes it all.
