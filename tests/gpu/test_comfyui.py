@@ -1,7 +1,6 @@
 """vramp's `comfy_aimdo` beside the original, and under the ComfyUI checkout that COMFYUI_CHECKOUT names."""
 
 import os
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -17,9 +16,9 @@ TIGHT, NEARLY_ENOUGH = 640 * MIB, 1216 * MIB
 PATH = os.pathsep.join([str(ROOT / "benches"), os.environ.get("PYTHONPATH", "")])
 PRELOADED = [COMMAND, "run", "--comfyui", "--"]
 WAYS = {
-    "everything fits": (PRELOADED, (0, 0), {}),
-    "streaming": (PRELOADED, (TIGHT, TIGHT), {}),
-    "paging, not preloaded": ([], (TIGHT, NEARLY_ENOUGH), {"VRAMP_COMFYUI_STREAMING": 0}),
+    "everything fits": (PRELOADED, (0, 0)),
+    "paging": (PRELOADED, (TIGHT, NEARLY_ENOUGH)),
+    "paging, not preloaded": ([], (TIGHT, NEARLY_ENOUGH)),
 }
 
 
@@ -42,9 +41,9 @@ def runs(tmp_path_factory):
     run([], "write", [], VRAMP_MODE="off")
     with ThreadPoolExecutor(2 * len(WAYS) + 1) as threads:
         futures = {"off": threads.submit(run, [], "off", ORDINARY, VRAMP_MODE="off")}
-        for way, (launcher, limits, variables) in WAYS.items():
+        for way, (launcher, limits) in WAYS.items():
             for scenarios, usable in zip((ORDINARY, IN_GRAPHS), limits):
-                future = threads.submit(run, launcher, usable, scenarios, **variables)
+                future = threads.submit(run, launcher, usable, scenarios)
                 futures |= {(way, scenario): future for scenario in scenarios}
         yield futures
 
@@ -64,8 +63,5 @@ def test_the_images_are_those_with_paging_off(runs, way, scenario):
         assert found == digests(runs["off"], scenario) and len(set(found)) == 2
     else:
         assert set(found) == set(digests(runs["off"], "plain")[:1])
-    report = runs[way, scenario].result()
-    log = report[f"log of {scenario}"]
-    assert any(re.fullmatch(r"streaming \d+ weights", line) for line in log) == (way == "streaming"), log
     # What stays is cuBLAS's, for each stream that has used it.
-    assert report[f"MiB in use after {scenario}"] < 200
+    assert runs[way, scenario].result()[f"MiB in use after {scenario}"] < 200

@@ -1,6 +1,5 @@
 """A client that loads weights as ComfyUI does, with driver calls in place of PyTorch. It checks every use."""
 
-import contextlib
 import ctypes
 import tempfile
 from types import SimpleNamespace
@@ -13,29 +12,18 @@ from support import MIB
 
 SAMPLE = 8
 PORTABLE = 1
-
-
-def torch_stand_in(cuda, stream):
-    """All that the package asks of PyTorch. A tensor is its address."""
-    return SimpleNamespace(
-        _C=SimpleNamespace(_cuda_getCurrentRawStream=lambda device: stream),
-        as_tensor=lambda view, device: view.address,
-        cuda=SimpleNamespace(
-            is_initialized=lambda: True,
-            current_device=lambda: 0,
-            device=lambda device: contextlib.nullcontext(),
-            is_current_stream_capturing=lambda: bool(cuda.cuStreamIsCapturing(stream)),
-            synchronize=lambda device: cuda.cuCtxSynchronize(),
-        ),
-    )
+# All that the package asks of PyTorch. A tensor is its address.
+TORCH_STAND_IN = SimpleNamespace(as_tensor=lambda view, device: view.address)
 
 
 class Network:
     """Weight `n` is the byte `n + 1` throughout, or `patch` more than that on the device."""
 
-    def __init__(self, cuda, stream, sizes, **options):
-        self.cuda, self.stream, self.side = cuda, stream, cuda.cuStreamCreate(cuda_driver.NON_BLOCKING)
-        self.vbar, self.host = model_vbar.ModelVBAR(10 * sum(sizes), 0, **options), HostBuffer(0, 0, 2 * sum(sizes))
+    def __init__(self, cuda, sizes):
+        self.cuda = cuda
+        # Neither is ordered with the default stream, and the package is never told of the first.
+        self.stream, self.side = (cuda.cuStreamCreate(cuda_driver.NON_BLOCKING) for _ in range(2))
+        self.vbar, self.host = model_vbar.ModelVBAR(10 * sum(sizes), 0), HostBuffer(0, 0, 2 * sum(sizes))
         self.staging, self.file = VRAMBuffer(1 << 30, 0), tempfile.TemporaryFile()  # noqa: SIM115
         self.samples, self.expected = cuda.cuMemHostAlloc(MIB, 0), bytearray()
         self.fills = self.misses = 0
@@ -63,7 +51,12 @@ class Network:
             )
         self._order(self.stream, self.side)
         if weight.patch:
-            self.cuda.cuMemsetD8Async(address, weight.value + weight.patch, weight.size, self.stream)
+            self.patch(weight, address, weight.patch)
+
+    def patch(self, weight, address, patch):
+        """In place. Each later fill is patched too."""
+        weight.patch = patch
+        self.cuda.cuMemsetD8Async(address, weight.value + patch, weight.size, self.stream)
 
     def take(self, weight):
         """Gives the weight's address, and whether it is pinned."""
@@ -73,9 +66,9 @@ class Network:
         if model_vbar.vbar_signature_compare(signature, weight.signature):
             return weight.triple[1], True
         weight.signature = signature
-        if signature is None:
-            self.misses += 1
+        if signature is None or weight.patch:
             self._order(self.side, self.stream)
+        self.misses += signature is None
         self.fills += 1
         address = aimdo_to_tensor(self.staging.get(weight.size) if signature is None else weight.triple, 0)
         self._fill(weight, address)
@@ -111,4 +104,5 @@ class Network:
         self.file.close()
         self.staging = self.host = None
         self.cuda.cuMemFreeHost(self.samples)
+        self.cuda.cuStreamDestroy_v2(self.stream)
         self.cuda.cuStreamDestroy_v2(self.side)

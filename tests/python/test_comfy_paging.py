@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import logging
+import random
 import threading
 
 import pytest
@@ -40,6 +41,19 @@ def test_a_stray_unpin_is_harmless(control):
     vbar.close()
     vbar_unpin(first)
     assert (vbar.loaded_size(), vbar.free_memory(PAGE), vbar.get_residency()) == (0, 0, [0, 0])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_page_is_pinned_while_its_count_is_above_zero_however_the_ranges_overlap(control, seed):
+    choose, vbar, counts = random.Random(seed), ModelVBAR(6 * PAGE, 0), [0] * 6
+    for _ in range(300):
+        first, step = choose.randrange(6), choose.choice([1, -1, -1])
+        pages = range(first, choose.randint(first + 1, 6))
+        (vbar.fault if step > 0 else vbar.unpin)(vbar.base_addr + first * PAGE, len(pages) * PAGE)
+        for page in pages:
+            counts[page] = max(counts[page] + step, 0)
+        pinned = [state == 3 for state in vbar.get_residency()]
+        assert all(is_pinned for is_pinned, count in zip(pinned, counts) if count) and any(pinned) == any(counts)
 
 
 def test_a_raising_callback_loses_no_data_and_fails_each_kind_of_caller(control, cuda, caplog):

@@ -5,7 +5,6 @@ python comfyui_scenarios.py FOLDER write | off | BYTES_USABLE [SCENARIO...]
 
 import contextlib
 import json
-import logging.handlers
 import sys
 import traceback
 
@@ -125,16 +124,12 @@ def main():
         # The first image of a process differs from all later ones, with any loader.
         sample(load(FIRST))
         comfyui_flux.unload_everything()
-    results, log = {}, logging.handlers.BufferingHandler(10_000)
-    logging.getLogger("vramp.comfyui").addHandler(log)
-    control.set_log_debug()
+    results = {}
     for name in CHOSEN:
-        log.flush()
         try:
             results[name] = globals()[name]()
         except Exception:
             results[name] = traceback.format_exc()
-        results[f"log of {name}"] = [record.getMessage() for record in log.buffer]
         comfyui_flux.unload_everything()
         results[f"MiB in use after {name}"] = control.get_total_vram_usage() // MIB
     print(json.dumps(results))

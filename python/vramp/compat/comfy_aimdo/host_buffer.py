@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING
 
 import vramp
 
-from . import _pytorch, _session, _streaming
-from ._copies import Copies
+from . import _pytorch, _session
 
 if TYPE_CHECKING:
     from _typeshed import FileDescriptorLike
@@ -32,7 +31,6 @@ class HostBuffer:
         self._buffer: vramp.HostBuffer | None = None
         # Where each part begins.
         self._parts: list[int] = []
-        self._copies = Copies()
         self._has_refused = False
         if size:
             self.extend(size)
@@ -76,7 +74,6 @@ class HostBuffer:
     def truncate(self, size: int, do_unregister: bool = True) -> None:
         if not 0 <= size < self.size:
             raise RuntimeError(f"a HostBuffer of {self.size} bytes cannot be truncated to {size}")
-        self._copies.forget(size, self.size)
         kept = bisect.bisect_left(self._parts, size)
         if do_unregister:
             _unlock(self._memory(), sorted({size, *self._parts[kept:]}))
@@ -103,13 +100,10 @@ class HostBuffer:
         """Fills a range from a file, and queues its upload if there is a `device_ptr`."""
         if size == 0:
             return
-        memory = self._memory()
-        view = memory.view(offset, size)
-        self._copies.note_read(memory, offset, size)
+        view = self._memory().view(offset, size)
         if not device_ptr:
             vramp.read_descriptor(file_obj, view, offset=file_offset)
             return
-        _streaming.expect_write(device_ptr, size)
         with _pytorch.default_stream_of(device, stream):
             for done in range(0, size, UPLOAD_STEP):
                 step = view[done : done + UPLOAD_STEP]
@@ -141,8 +135,6 @@ def read_file_to_device(
     device: int,
     mark_cold: bool = True,
 ) -> None:
-    if size:
-        _streaming.expect_write(device_ptr, size)
     with _pytorch.default_stream_of(device, stream):
         vramp.upload_from_descriptor(file_obj, device_ptr, size, offset=file_offset, stream=stream or 0)
 

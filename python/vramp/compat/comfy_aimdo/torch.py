@@ -9,8 +9,6 @@ import torch
 
 import vramp
 
-from . import _streaming
-
 if TYPE_CHECKING:
     from .host_buffer import HostBuffer
 
@@ -19,7 +17,6 @@ def get_tensor_from_raw_ptr(ptr: int, size: int, device: torch.device | str | in
     """Flat, writable bytes that the tensor does not own."""
     if size == 0:
         return torch.empty(0, dtype=torch.uint8, device=device)
-    _streaming.expect_write(ptr, size)
     return torch.as_tensor(vramp.DeviceView(ptr, size, None), device=device)
 
 
