@@ -9,6 +9,7 @@ from ._host_buffer import HostBuffer
 from ._listener import Drop, Listener, on_drop
 from ._model import FileSource, HostSource, Model, Weight, WeightGroup
 from ._process import init, sleep, stats, trim, version, wake
+from ._pytorch import use_stream_ordered_allocator
 from ._region import PageFlags, Region
 from ._scratch import ScratchBuffer
 from ._stats import Estimate, GraphStats, ModelStats, RegionStats, Stats
@@ -61,6 +62,7 @@ __all__ = [
     "trim",
     "upload",
     "upload_from_descriptor",
+    "use_stream_ordered_allocator",
     "version",
     "wake",
     "write_descriptor",

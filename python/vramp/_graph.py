@@ -18,6 +18,7 @@ class MallocGraph(Resource):
     """Remembers the stream-ordered allocations of each scope, and replays them at the same addresses.
 
     It sees those that the thread inside `step()` makes on `stream`: a `torch.cuda.Stream` or a raw handle.
+    PyTorch makes them only after `use_stream_ordered_allocator()`.
     With `strict`, a scope that departs from all its earlier visits raises an `Error` as it closes.
     `serial_captures` promises that the CUDA graphs captured in it never run at once, so that they share scratch memory.
     """

@@ -2,7 +2,7 @@
 
 import ctypes
 
-from . import _abi, _pytorch, _stats
+from . import _abi, _stats
 from ._arguments import byte_count, c_string, device_number
 from ._errors import Error, ErrorCode
 from ._library import caused_by, check, library, take_callback_exception
@@ -16,17 +16,7 @@ def init(
 
     A size is a number of bytes, or text such as "8G", "80%" or "0=8G,1=20G". A `max_vram` of 0 removes the cap,
     and a `max_host` of 0 restores the default.
-
-    If PyTorch is not imported yet and its allocator is not configured, this selects `backend:cudaMallocAsync`,
-    which a `MallocGraph` needs.
     """
-    configure(max_vram, headroom, max_host)
-    _pytorch.prefer_stream_ordered_allocator()
-
-
-def configure(
-    max_vram: int | str | None = None, headroom: int | str | None = None, max_host: int | str | None = None
-) -> None:
     sizes = _text(max_vram, "max_vram"), _text(headroom, "headroom"), _text(max_host, "max_host")
     settings = _abi.Settings(ctypes.sizeof(_abi.Settings), *sizes)
     take_callback_exception()

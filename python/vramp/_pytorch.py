@@ -7,8 +7,11 @@ import sys
 import warnings
 from pathlib import Path
 
+from ._errors import Error, ErrorCode
+
 STREAM_ORDERED = "cudaMallocAsync"
-# Every version of PyTorch reads the first.
+OPTION = f"backend:{STREAM_ORDERED}"
+# Every version of PyTorch reads the first. Newer ones read the second if the first is not set.
 VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
@@ -37,32 +40,49 @@ def bundled_hip() -> Path | None:
     return next((path for folder in folders for pattern in patterns for path in sorted(folder.glob(pattern))), None)
 
 
-def prefer_stream_ordered_allocator() -> None:
-    # The backend is fixed when PyTorch is imported, and a later change of the variable makes it raise.
-    if "torch" in sys.modules:
-        return
-    # Not every ROCm build has that backend.
-    if vendor() == "rocm":
-        return
-    configured = {name: os.environ[name] for name in VARIABLES if os.environ.get(name, "").strip()}
-    options = [option.strip() for text in configured.values() for option in text.split(",") if option.strip()]
-    # All options but those for pinned host memory either name a backend or tune the native one.
-    if any(not option.startswith("pinned_") for option in options):
-        return
-    for name in configured or VARIABLES[:1]:
-        earlier = configured.get(name, "").strip(", ")
-        os.environ[name] = f"{earlier},backend:{STREAM_ORDERED}".lstrip(",")
+def use_stream_ordered_allocator() -> None:
+    """Has PyTorch allocate with `cudaMallocAsync`, which a `MallocGraph` needs. Call it before importing PyTorch.
+
+    It sets `PYTORCH_CUDA_ALLOC_CONF`, which child processes inherit. It does nothing if PyTorch has that allocator
+    already, and raises an `Error` with the code `UNSUPPORTED` if it cannot take effect.
+    """
+    if "torch" not in sys.modules:
+        os.environ.update(_stream_ordered_settings())
+    elif (backend := _backend_in_use()) is None:
+        raise _refusal("PyTorch was built without CUDA")
+    elif backend != STREAM_ORDERED:
+        raise _refusal(f"PyTorch chose its {backend!r} allocator when it was imported; call this before that")
+
+
+def _stream_ordered_settings() -> dict[str, str]:
+    given = {name: text for name in VARIABLES if (text := os.environ.get(name, "").strip(", "))}
+    backends = {name: re.findall(r"\bbackend\s*:\s*([^,\s]*)", text) for name, text in given.items()}
+    for name, chosen in backends.items():
+        if set(chosen) - {STREAM_ORDERED}:
+            raise _refusal(f"{name}={given[name]} chooses another allocator")
+    if vendor() == "rocm" and not any(backends.values()):
+        raise _refusal(f"not every ROCm build of PyTorch has it; if yours does, set {VARIABLES[0]}={OPTION}")
+    settings = {name: text if backends[name] else f"{text},{OPTION}" for name, text in given.items()}
+    # The first variable hides the second, so it takes over that one's options.
+    return {VARIABLES[0]: settings.get(VARIABLES[1], OPTION)} | settings
+
+
+def _refusal(cause: str) -> Error:
+    return Error(ErrorCode.UNSUPPORTED, f"cannot select PyTorch's {STREAM_ORDERED} allocator: {cause}")
+
+
+def _backend_in_use() -> str | None:
+    try:
+        return str(sys.modules["torch"].cuda.get_allocator_backend())
+    except (KeyError, AttributeError):
+        return None  # PyTorch is not in use, or was built without CUDA.
 
 
 def warn_unless_stream_ordered() -> None:
-    try:
-        backend = sys.modules["torch"].cuda.get_allocator_backend()
-    except (KeyError, AttributeError):
-        return  # PyTorch is not in use, or was built without CUDA.
-    if backend != STREAM_ORDERED:
+    if (backend := _backend_in_use()) not in (None, STREAM_ORDERED):
         warnings.warn(
-            f"PyTorch is using its {backend!r} allocator, whose tensors a MallocGraph cannot see. Call vramp.init() "
-            f"before importing torch, or set {VARIABLES[0]}=backend:{STREAM_ORDERED}.",
+            f"PyTorch is using its {backend!r} allocator, whose tensors a MallocGraph cannot see. Call "
+            f"vramp.use_stream_ordered_allocator() before importing torch, or set {VARIABLES[0]}={OPTION}.",
             RuntimeWarning,
             stacklevel=3,
         )

@@ -62,6 +62,12 @@ def test_a_range_that_is_not_resident_can_be_wrapped_as_a_tensor():
     assert printed == {"never backed": wrapped, "evicted": wrapped}
 
 
+def test_init_leaves_pytorch_its_own_allocator_and_what_needs_it():
+    printed = result(program("torch_after_init"), VRAMP_LIBRARY=LIBRARY)
+    assert "'native' allocator" in printed.pop("refusal") and "use_stream_ordered_allocator" in printed.pop("warning")
+    assert printed == {"backend": "native", "served": True, "in_snapshot": True, "shared_sum": 1 << 20}
+
+
 def test_the_package_pages_weights_and_replays_activations():
     printed = result(program("torch_with_package"), VRAMP_LIBRARY=LIBRARY)
     assert printed["equal"] == [True] * 7

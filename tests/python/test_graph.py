@@ -1,8 +1,6 @@
 """`MallocGraph`."""
 
-import sys
 import types
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -162,13 +160,3 @@ def test_misuse_is_named(graph):
     graph.close()
     with raises("INVALID_HANDLE"):
         graph.begin()
-
-
-@pytest.mark.parametrize(("backend", "expected"), [("native", 1), ("cudaMallocAsync", 0)])
-def test_it_warns_when_pytorch_is_on_another_allocator(cuda, monkeypatch, backend, expected):
-    torch = types.SimpleNamespace(cuda=types.SimpleNamespace(get_allocator_backend=lambda: backend))
-    monkeypatch.setitem(sys.modules, "torch", torch)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        vramp.MallocGraph(0).close()
-    assert [(warning.filename, backend in str(warning.message)) for warning in caught] == [(__file__, True)] * expected

@@ -1,16 +1,11 @@
 """`init`, `stats`, `trim` and errors."""
 
-import os
 import pickle
-import sys
-import types
 
 import pytest
 from support import GIB, LIBRARY, MIB, SIMULATOR, output, python, raises
 
 import vramp
-
-CUDA_CONF, CONF = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"
 
 
 def test_importing_loads_no_library_and_nothing_imports_torch(tmp_path):
@@ -46,34 +41,6 @@ def test_a_bad_size_changes_nothing(cuda, size, hint):
 def test_a_float_is_not_a_size(cuda):
     with pytest.raises(TypeError, match="max_vram"):
         vramp.init(max_vram=0.8)
-
-
-@pytest.mark.parametrize(
-    ("before", "after"),
-    [
-        ({}, {CUDA_CONF: "backend:cudaMallocAsync"}),
-        ({CUDA_CONF: ""}, {CUDA_CONF: "backend:cudaMallocAsync"}),
-        ({CONF: "pinned_num_register_threads:8"}, {CONF: "pinned_num_register_threads:8,backend:cudaMallocAsync"}),
-        ({CUDA_CONF: "backend:native"}, None),
-        ({CONF: "backend:native"}, None),
-        ({CUDA_CONF: "expandable_segments:True"}, None),
-    ],
-)
-def test_init_selects_pytorchs_allocator_only_if_the_user_has_not(cuda, monkeypatch, before, after):
-    monkeypatch.delitem(sys.modules, "torch", raising=False)
-    for name in (CUDA_CONF, CONF):
-        os.environ.pop(name, None)
-    os.environ.update(before)
-    vramp.init()
-    vramp.init()
-    assert {name: os.environ[name] for name in (CUDA_CONF, CONF) if name in os.environ} == (after or before)
-
-
-def test_init_leaves_the_allocator_alone_once_torch_is_imported(cuda, monkeypatch):
-    monkeypatch.setitem(sys.modules, "torch", types.ModuleType("torch"))
-    os.environ.pop(CUDA_CONF, None)
-    vramp.init()
-    assert CUDA_CONF not in os.environ
 
 
 def test_stats_follow_an_allocation_and_trim_returns_its_memory(cuda):

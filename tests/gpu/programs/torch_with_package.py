@@ -6,6 +6,7 @@ import json
 import vramp
 
 vramp.init(max_vram="512M")
+vramp.use_stream_ordered_allocator()
 import torch  # noqa: E402
 
 WIDTH, LAYERS = 4096, 12

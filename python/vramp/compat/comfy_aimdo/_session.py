@@ -9,7 +9,6 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, TypeVar
 
 import vramp
-from vramp._process import configure
 
 from . import _pytorch
 
@@ -68,7 +67,7 @@ def apply_headroom() -> None:
     if devices and (simple_headroom is not None or any(devices.values())):
         simple = DEFAULT_HEADROOM if simple_headroom is None else simple_headroom
         sizes = (f"{device}={min(simple + extra, MOST_HEADROOM)}b" for device, extra in devices.items())
-        configure(headroom=",".join(sizes))
+        vramp.init(headroom=",".join(sizes))
 
 
 def on_device(device: int, make: Callable[[], Made]) -> Made:

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import vramp
 from vramp._library import prefer_hip
-from vramp._process import configure
 from vramp._pytorch import vendor
 
 from . import _lib, _session
@@ -66,7 +65,7 @@ def init_devices(device_ids: Iterable[int | tuple[int, int]]) -> bool:
     if not devices:
         return False
     try:
-        configure()
+        vramp.init()
         for device in devices:
             vramp.stats(device)
     except vramp.Error as error:
