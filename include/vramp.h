@@ -35,6 +35,11 @@
 #define VRAMP_SOURCE_NEVER_LOCK 1
 
 /**
+ * A source flag: vramp copies the bytes into host memory of its own during the call, and never reads the source again.
+ */
+#define VRAMP_SOURCE_COPY 2
+
+/**
  * The most weights, counting repeats, that an order can name.
  */
 #define VRAMP_MAX_ORDER 16777216
@@ -291,7 +296,7 @@ typedef struct vramp_source_t {
      */
     size_t struct_size;
     /**
-     * It must stay valid and unchanged until the weight is declared again or the model is destroyed.
+     * Without `VRAMP_SOURCE_COPY` it must stay valid and unchanged for as long as it is the weight's source.
      */
     const void *host;
     /**
@@ -799,6 +804,21 @@ enum vramp_error_t vramp_model_redeclare(struct vramp_model_t *model,
                                          vramp_address_t *address);
 
 /**
+ * Removes a weight that is not acquired, after waiting for its last use. A later weight may get its number and its
+ * addresses.
+ */
+enum vramp_error_t vramp_model_undeclare(struct vramp_model_t *model, vramp_weight_t weight);
+
+/**
+ * Copies `size` bytes, from `offset` in a weight, out of its source and into host memory. It uses no device memory.
+ */
+enum vramp_error_t vramp_model_read(struct vramp_model_t *model,
+                                    vramp_weight_t weight,
+                                    size_t offset,
+                                    size_t size,
+                                    void *to);
+
+/**
  * Declares the steps of a pass. `weights` lists them one after another, and `step_sizes` says how many weights each
  * has; null means one each. With no steps, the order is learned from the acquires, which is the default.
  */
@@ -871,6 +891,11 @@ enum vramp_error_t vramp_plan(const struct vramp_problem_t *problem,
  * The library's version, such as "0.1.0".
  */
 const char *vramp_version(void);
+
+/**
+ * Reads a size as people type it, such as "6G" or "512 MiB". All units are binary. It needs no GPU.
+ */
+enum vramp_error_t vramp_parse_size(const char *size, size_t *bytes);
 
 /**
  * Checks that vramp is attached, and changes the settings given. `settings` may be null.

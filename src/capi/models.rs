@@ -10,6 +10,7 @@ use super::convert::{
 use super::errors::{guarded, vramp_error_t};
 use super::plans::{read_order, vramp_estimate_t, vramp_weight_t};
 use super::regions::vramp_region_t;
+use super::transfers::destination;
 use crate::driver::{HostBytes, Ordinal};
 use crate::error::{ErrorKind, Result};
 use crate::runtime::{ModelHandle, RegionHandle, Runtime};
@@ -24,6 +25,9 @@ pub const VRAMP_ANY_OFFSET: u64 = 0xFFFF_FFFF_FFFF_FFFF;
 
 /// A source flag: vramp page-locks none of it, which leaves that to the program. What is not locked is copied slowly.
 pub const VRAMP_SOURCE_NEVER_LOCK: u64 = 1;
+
+/// A source flag: vramp copies the bytes into host memory of its own during the call, and never reads the source again.
+pub const VRAMP_SOURCE_COPY: u64 = 2;
 
 #[repr(C)]
 pub struct vramp_model_options_t {
@@ -40,7 +44,7 @@ pub struct vramp_model_options_t {
 pub struct vramp_source_t {
     /// Set this to the size of the struct.
     pub struct_size: usize,
-    /// It must stay valid and unchanged until the weight is declared again or the model is destroyed.
+    /// Without `VRAMP_SOURCE_COPY` it must stay valid and unchanged for as long as it is the weight's source.
     pub host: *const c_void,
     /// The file is opened at once, and stays open as long.
     pub path: *const c_char,
@@ -71,7 +75,7 @@ unsafe fn open(runtime: &Runtime, source: *const vramp_source_t, size: usize) ->
     // SAFETY: the pointers are valid or null, zero is valid for every field, and the caller keeps the bytes valid.
     unsafe {
         let source = read_sized(source, "source")?;
-        if source.flags & !VRAMP_SOURCE_NEVER_LOCK != 0 {
+        if source.flags & !(VRAMP_SOURCE_NEVER_LOCK | VRAMP_SOURCE_COPY) != 0 {
             return Err(ErrorKind::InvalidArgument.because(format!("{:#x} has unknown source flags", source.flags)));
         }
         let opened = match (source.host.is_null(), optional_text(source.path, "source->path")?) {
@@ -80,8 +84,10 @@ unsafe fn open(runtime: &Runtime, source: *const vramp_source_t, size: usize) ->
             }
             (true, Some(path)) => runtime.transfers().file(Path::new(path), source.file_offset, size),
             _ => Err(ErrorKind::InvalidArgument.because("`source` must have either a range of host memory or a path")),
-        };
-        opened.map(|opened| if source.flags == 0 { opened } else { opened.never_locked() })
+        }?;
+        let has = |flag| source.flags & flag != 0;
+        let opened = if has(VRAMP_SOURCE_COPY) && size > 0 { runtime.transfers().copy_of(&opened)? } else { opened };
+        Ok(if has(VRAMP_SOURCE_NEVER_LOCK) { opened.never_locked() } else { opened })
     }
 }
 
@@ -162,6 +168,26 @@ pub unsafe extern "C" fn vramp_model_redeclare(
         write_if_wanted(address, start as u64);
         Ok(())
     })
+}
+
+/// Removes a weight that is not acquired, after waiting for its last use. A later weight may get its number and its
+/// addresses.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_model_undeclare(model: *mut vramp_model_t, weight: vramp_weight_t) -> vramp_error_t {
+    guarded(|runtime| runtime.undeclare_weight(handle(model), weight))
+}
+
+/// Copies `size` bytes, from `offset` in a weight, out of its source and into host memory. It uses no device memory.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vramp_model_read(
+    model: *mut vramp_model_t,
+    weight: vramp_weight_t,
+    offset: usize,
+    size: usize,
+    to: *mut c_void,
+) -> vramp_error_t {
+    // SAFETY: the pointer is null or to that many writable bytes.
+    guarded(|runtime| runtime.read_weight(handle(model), weight, offset, unsafe { destination(to, size) }?))
 }
 
 /// Declares the steps of a pass. `weights` lists them one after another, and `step_sizes` says how many weights each

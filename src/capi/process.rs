@@ -4,11 +4,12 @@ use std::ffi::{c_char, c_int};
 use std::panic::catch_unwind;
 use std::sync::LazyLock;
 
-use super::convert::{optional_text, read_sized, write_sized};
-use super::errors::{guarded, vramp_error_t};
+use super::convert::{optional_text, read_sized, required, text, write_sized};
+use super::errors::{guarded, vramp_error_t, without_driver};
 use crate::driver::Ordinal;
 use crate::error::{ErrorKind, Result};
 use crate::runtime::{DeviceStats, Runtime};
+use crate::size::Size;
 use crate::{hooks, os};
 
 /// Settings for `vramp_init`. Each is text as on the command line ("8G", "80%", "0=8G,1=20G"), or null for no change.
@@ -75,6 +76,20 @@ pub extern "system" fn vramp_on_inject(_: *mut std::ffi::c_void) -> u32 {
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_version() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
+}
+
+/// Reads a size as people type it, such as "6G" or "512 MiB". All units are binary. It needs no GPU.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vramp_parse_size(size: *const c_char, bytes: *mut usize) -> vramp_error_t {
+    without_driver(|| {
+        // SAFETY: the pointers are valid or null.
+        let (size, out) = unsafe { (text(size, "size")?, required(bytes, "bytes")?) };
+        let Size::Bytes(count) = size.parse()? else {
+            return Err(ErrorKind::InvalidArgument.because(format!("{size:?} is a share; write a size, such as 6G")));
+        };
+        out.write(count);
+        Ok(())
+    })
 }
 
 /// Checks that vramp is attached, and changes the settings given. `settings` may be null.

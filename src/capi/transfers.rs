@@ -37,7 +37,7 @@ fn check_host_range(start: *const c_void, size: usize, name: &str) -> Result<()>
     Ok(())
 }
 
-unsafe fn destination<'a>(to: *mut c_void, size: usize) -> Result<&'a mut [u8]> {
+pub(super) unsafe fn destination<'a>(to: *mut c_void, size: usize) -> Result<&'a mut [u8]> {
     check_host_range(to, size, "to")?;
     // SAFETY: the caller's bytes are valid for writing, and are only written.
     Ok(if size == 0 { &mut [] } else { unsafe { std::slice::from_raw_parts_mut(to.cast(), size) } })

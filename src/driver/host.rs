@@ -8,7 +8,7 @@ use std::sync::Arc;
 use crate::os::memory::Mapping;
 
 /// Host memory that the driver may read. Nothing here lets the CPU touch it, since a file's pages can vanish.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct HostRange {
     pub(super) address: usize,
     pub(super) len: usize,
@@ -53,8 +53,8 @@ impl HostRange {
     }
 }
 
-/// Some of the program's memory, which the CPU may read too.
-#[derive(Clone)]
+/// Memory that does not change, and that the CPU may read too.
+#[derive(Clone, Default)]
 pub struct HostBytes(HostRange);
 
 impl HostBytes {
@@ -62,6 +62,21 @@ impl HostBytes {
     /// The bytes must stay readable and unchanged while this value, or anything made from it, lives.
     pub unsafe fn new(pointer: *const u8, len: usize) -> Self {
         Self(HostRange { address: pointer.expose_provenance(), len, mapping: None })
+    }
+
+    /// New memory on pages of its own, which only `fill` ever writes.
+    pub fn filled<T>(len: usize, fill: impl FnOnce(&mut [u8]) -> T) -> io::Result<(Self, T)> {
+        let mapping = Mapping::reserve(len)?;
+        mapping.hide_from_children();
+        let range = HostRange::of_mapping(mapping);
+        // Windows must commit it. On Linux the threads that fill it are quicker to touch it.
+        if cfg!(windows) {
+            range.populate()?;
+        }
+        // SAFETY: the mapping is writable, zeroed and `len` long, and nothing else refers to it yet.
+        let to = unsafe { std::slice::from_raw_parts_mut(std::ptr::with_exposed_provenance_mut(range.address), len) };
+        let outcome = fill(to);
+        Ok((Self(range), outcome))
     }
 
     pub fn range(&self) -> &HostRange {
@@ -76,7 +91,7 @@ impl HostBytes {
         if self.0.len == 0 {
             return &[];
         }
-        // SAFETY: the caller of `new` vouched for the bytes.
+        // SAFETY: the caller of `new` vouched for the bytes, or they are a mapping that this keeps alive.
         unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(self.0.address), self.0.len) }
     }
 }

@@ -17,8 +17,20 @@ pub struct FileFacts {
     pub identity: (u64, u64),
     pub len: u64,
     pub modified: (i64, i64),
-    /// Changes when the file is renamed, replaced or deleted.
-    pub naming: (u64, i64, i64),
+    /// Changes with the file's bytes, names and permissions. Unlike `modified`, no program can set it back.
+    pub status: (u64, i64, i64),
+}
+
+/// What lies behind some of the program's addresses. Where they differ, the later kind here stands for them all.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Backing {
+    Anonymous,
+    /// The system counts these pages as available even when they are locked.
+    SharedFile,
+    /// A private mapping of a file.
+    CopyOnWrite,
+    /// A private mapping of a file that may not be written.
+    SealedCopyOnWrite,
 }
 
 /// Why a program did not start.

@@ -24,6 +24,14 @@ impl State {
     }
 }
 
+impl Locked<'_> {
+    fn wait_for_weight(&mut self, handle: ModelHandle, id: usize) -> Result<()> {
+        let work = self.model(handle)?.work_on(id)?;
+        let ended = self.wait(&work, false);
+        ended.then_some(()).ok_or_else(|| self.explain(Failure::Busy, format_args!("let go of weight {id}'s source")))
+    }
+}
+
 impl Runtime {
     /// Reserves addresses only.
     pub fn create_model(&self, device: Ordinal, options: ModelOptions) -> Result<ModelHandle> {
@@ -114,14 +122,39 @@ impl Runtime {
         offset: Option<usize>,
     ) -> Result<usize> {
         let (address, _old_source) = self.with_model(handle, |state| {
-            let work = state.model(handle)?.work_on(id)?;
-            if !state.wait(&work, false) {
-                return Err(state.explain(Failure::Busy, format_args!("declare weight {id} again")));
-            }
+            state.wait_for_weight(handle, id)?;
             let model = state.model(handle)?;
             model.redeclare(id, source, offset).map(|old| (model.address_of(id), old))
         })?;
         Ok(address)
+    }
+
+    /// Waits for the work on the weight, so that its source is free afterwards.
+    pub fn undeclare_weight(&self, handle: ModelHandle, id: usize) -> Result<()> {
+        let _source = self.with_model(handle, |state| {
+            state.wait_for_weight(handle, id)?;
+            let State { arena, models, .. } = &mut **state;
+            let source = models.get(handle.0).ok_or_else(not_a_model)?.undeclare(arena, id);
+            arena.release_pool();
+            Ok(source)
+        })?;
+        Ok(())
+    }
+
+    /// Fills the buffer from `offset` in the weight's source. The device takes no part.
+    pub fn read_weight(&self, handle: ModelHandle, id: usize, offset: usize, to: &mut [u8]) -> Result<()> {
+        // In its turn, since the program may free a source as soon as the weight has another.
+        self.in_turn(handle, || {
+            let source = self.device_of_handle(handle.0)?.lock().model(handle).and_then(|model| {
+                model.check(&[id])?;
+                Ok(model.source_of(id))
+            })?;
+            let (wanted, size) = (to.len(), source.len());
+            let outside = || format!("{wanted} bytes at offset {offset} is not within weight {id}, which has {size}");
+            let end = offset.checked_add(wanted).filter(|end| *end <= size);
+            let end = end.ok_or_else(|| ErrorKind::InvalidArgument.because(outside()))?;
+            self.transfers.read_source(&source.slice(offset..end), to)
+        })
     }
 
     pub fn set_order(&self, handle: ModelHandle, order: Order) -> Result<()> {

@@ -56,8 +56,13 @@ impl FilePlace {
 impl Transfers {
     /// Fills the buffer, with several threads.
     pub fn read(&self, to: &mut [u8], from: &FilePlace) -> Result<()> {
-        let parts = chunks(0..to.len()).zip(to.chunks_mut(super::SLOT_SIZE));
-        self.share_out(parts.map(|(chunk, part)| move || from.read(chunk.start, part)))
+        self.fill(to, |distance, part| from.read(distance, part))
+    }
+
+    /// Gives `read` each part of the buffer, with its distance from the start.
+    pub(super) fn fill(&self, to: &mut [u8], read: impl Fn(usize, &mut [u8]) -> Result<()> + Sync) -> Result<()> {
+        let (read, parts) = (&read, chunks(0..to.len()).zip(to.chunks_mut(super::SLOT_SIZE)));
+        self.share_out(parts.map(|(chunk, part)| move || read(chunk.start, part)))
     }
 
     /// Runs every job, and gives the first failure.

@@ -9,6 +9,7 @@ use std::sync::OnceLock;
 
 use crate::driver::HostRange;
 use crate::error::{Error, ErrorKind, Result};
+use crate::os::watch::{Watch, Watcher};
 use crate::os::{FileFacts, file};
 
 pub fn file_error(path: &Path, offset: impl Display, reason: impl Display) -> Error {
@@ -17,45 +18,37 @@ pub fn file_error(path: &Path, offset: impl Display, reason: impl Display) -> Er
 
 /// Tells apart files, and the contents that one file has had.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Version {
-    identity: (u64, u64),
-    len: u64,
-    modified: (i64, i64),
-}
+pub struct Version(FileFacts);
 
 impl Version {
-    fn of(FileFacts { identity, len, modified, .. }: FileFacts) -> Self {
-        Self { identity, len, modified }
-    }
-
     pub fn len(self) -> usize {
-        usize::try_from(self.len).unwrap_or(usize::MAX)
+        usize::try_from(self.0.len).unwrap_or(usize::MAX)
     }
 
     /// Opening anything but a regular file could block, so this comes first.
     pub fn at(path: &Path) -> io::Result<Self> {
-        file::facts_at(path).map(Self::of)
+        file::facts_at(path).map(Self)
     }
 }
 
 pub struct OpenFile {
     pub path: PathBuf,
     pub version: Version,
-    naming: (u64, i64, i64),
     file: File,
+    watch: Option<Watch>,
     mapping: OnceLock<Option<HostRange>>,
 }
 
 impl OpenFile {
-    pub fn open(path: &Path) -> io::Result<Self> {
+    pub fn open(path: &Path, watcher: &Watcher) -> io::Result<Self> {
         let file = file::open(path)?;
-        let facts = file::facts_of(&file)?;
+        let watch = watcher.watch(&file);
         // The program may change its directory.
         Ok(Self {
             path: std::path::absolute(path)?,
-            version: Version::of(facts),
-            naming: facts.naming,
+            version: Version(file::facts_of(&file)?),
             file,
+            watch,
             mapping: OnceLock::new(),
         })
     }
@@ -75,8 +68,8 @@ impl OpenFile {
 
     /// Costs one system call unless the file's names have changed. `offset` is for the message.
     pub fn check(&self, offset: usize) -> Result<()> {
-        let facts = file::facts_of(&self.file).map_err(|error| file_error(&self.path, offset, error))?;
-        let (now, then) = (Version::of(facts), self.version);
+        let now = file::facts_of(&self.file).map_err(|error| file_error(&self.path, offset, error))?;
+        let Version(then) = self.version;
         if now.len < then.len {
             let reason = format!("the file was cut short from {} to {} bytes after it was opened", then.len, now.len);
             return Err(file_error(&self.path, offset, reason));
@@ -84,12 +77,24 @@ impl OpenFile {
         if (now.len, now.modified) != (then.len, then.modified) {
             return Err(file_error(&self.path, offset, "the file was changed after it was opened"));
         }
-        if facts.naming == self.naming { Ok(()) } else { self.check_path(offset) }
+        if now.status == then.status {
+            return Ok(());
+        }
+        self.check_path(offset)?;
+        // `cp -p` sets the date back.
+        if self.watch.as_ref().is_some_and(|watch| watch.has_seen_no_write(&self.file)) {
+            return Ok(());
+        }
+        Err(file_error(
+            &self.path,
+            offset,
+            "the file was changed after it was opened, or its links or permissions were",
+        ))
     }
 
     pub fn check_path(&self, offset: usize) -> Result<()> {
         let reason = match file::facts_at(&self.path) {
-            Ok(facts) if facts.identity == self.version.identity => return Ok(()),
+            Ok(facts) if facts.identity == self.version.0.identity => return Ok(()),
             Ok(_) => "the file was replaced after it was opened".to_owned(),
             Err(error) => format!("the file was moved or deleted after it was opened: {error}"),
         };

@@ -1,11 +1,12 @@
-//! Decides how a range of a file or of the program's memory becomes page-locked spans.
+//! Decides how a range of a file or of memory becomes page-locked spans.
 
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
 use super::locks::{Demand, Kind, Locks, Registration};
 use crate::driver::{AppendOnlyBuffer, HostBytes, HostRange};
-use crate::os::memory::page_size;
+use crate::os::Backing;
+use crate::os::memory::{backing, page_size};
 use crate::size::{KIB, MIB};
 use crate::sync::Mutex;
 
@@ -40,8 +41,9 @@ impl Locker {
         Self { locks: Arc::new(locks), shelf: Mutex::default() }
     }
 
-    pub fn lock_file(&self, mapped: HostRange, demand: Demand) -> Parts {
-        vec![(mapped.addresses().len(), self.lock_in_place(mapped, Kind::File, demand))]
+    /// For a mapping that vramp made, whose pages hold nothing else.
+    pub fn lock_whole(&self, mapped: HostRange, kind: Kind, demand: Demand) -> Parts {
+        vec![(mapped.addresses().len(), self.lock_in_place(mapped, kind, demand))]
     }
 
     /// Locks the whole pages in place. The ends share their pages with other data, whose copies would fail if they
@@ -56,7 +58,7 @@ impl Locker {
         while at < end {
             let part = |until: usize| bytes.slice(at - start..until - start);
             let (until, locked) = if pages.contains(&at) {
-                self.lock_leading_pages(part(pages.end).range(), demand)
+                self.lock_leading_pages(&part(pages.end), demand)
             } else {
                 let until = if at < pages.start { pages.start } else { end };
                 (until, self.shelve(&mut shelf, part(until).as_slice(), demand))
@@ -68,12 +70,12 @@ impl Locker {
     }
 
     /// Goes as far as one registration can, and gives the address at which it stopped.
-    fn lock_leading_pages(&self, pages: &HostRange, demand: Demand) -> (usize, Option<Locked>) {
-        let Range { start, end } = pages.addresses();
+    fn lock_leading_pages(&self, pages: &HostBytes, demand: Demand) -> (usize, Option<Locked>) {
+        let Range { start, end } = pages.range().addresses();
         match self.locks.first_listed(&(start..end)) {
             Some((listed, registration)) if listed.start <= start => {
                 let until = listed.end.min(end);
-                let bytes = pages.slice(0..until - start);
+                let bytes = pages.range().slice(0..until - start);
                 // Sharing one that reaches further would keep pages locked after the program has freed them, and
                 // copies from new memory at those addresses would read the old pages.
                 let shared = (listed == (start..until)).then(|| registration.upgrade()).flatten();
@@ -81,9 +83,20 @@ impl Locker {
             }
             next => {
                 let until = next.map_or(end, |(listed, _)| listed.start);
-                (until, self.lock_in_place(pages.slice(0..until - start), Kind::Program, demand))
+                let pages = pages.slice(0..until - start);
+                let locked = match backing(&(start..until)) {
+                    Backing::SealedCopyOnWrite => self.lock_copy(pages.as_slice(), demand),
+                    backing => self.lock_in_place(pages.range().clone(), Kind::Program(backing), demand),
+                };
+                (until, locked)
             }
         }
+    }
+
+    fn lock_copy(&self, bytes: &[u8], demand: Demand) -> Option<Locked> {
+        let copy = || HostBytes::filled(bytes.len(), |to| to.copy_from_slice(bytes)).ok();
+        let (copy, ()) = self.locks.has_room(bytes.len(), demand).then(copy)??;
+        self.lock_in_place(copy.range().clone(), Kind::Own, demand)
     }
 
     fn lock_in_place(&self, bytes: HostRange, kind: Kind, demand: Demand) -> Option<Locked> {

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 
 use crate::arena::{HostBudget, HostCharge, HostUse};
 use crate::driver::{Context, Driver, HostRange, twice};
-use crate::os;
+use crate::os::Backing;
 use crate::size::Bytes;
 use crate::sync::{self, Mutex, RwLock};
 
@@ -39,9 +39,11 @@ pub struct Demand {
 pub enum Kind {
     File,
     /// The program's memory, which several sources may cover.
-    Program,
+    Program(Backing),
     /// vramp's own buffer.
     Own,
+    /// vramp's own buffer, which is on the host's books already.
+    Booked,
 }
 
 /// What must be undone to unlock a range.
@@ -164,7 +166,7 @@ impl Locks {
     /// `None` if the limit, the system or the driver refuses.
     pub fn register(self: &Arc<Self>, range: &HostRange, kind: Kind, demand: Demand) -> Option<Arc<Registration>> {
         let Range { start, end } = range.addresses();
-        let charge = Some(self.charge(start..end, kind, demand.repeated)?);
+        let charge = Some(self.charge(end - start, kind, demand.repeated)?);
         let owner = self.life_of(demand.context);
         if let Err(error) = self.ask_driver(range, kind, demand.context) {
             self.locked_bytes.fetch_sub(end - start, Ordering::Relaxed);
@@ -176,7 +178,7 @@ impl Locks {
         let registration =
             Registration { locks: self.clone(), range: range.clone(), owner, guests: Mutex::default(), charge };
         let registration = Arc::new(registration);
-        if kind == Kind::Program {
+        if matches!(kind, Kind::Program(_)) {
             let listing =
                 Listing { end, owner: registration.owner.clone(), registration: Arc::downgrade(&registration) };
             self.listings.lock().insert(start, listing);
@@ -184,18 +186,25 @@ impl Locks {
         Some(registration)
     }
 
-    fn charge(&self, addresses: Range<usize>, kind: Kind, repeated: bool) -> Option<HostCharge> {
+    /// Whether the limits would let this much more be locked now.
+    pub fn has_room(&self, size: usize, demand: Demand) -> bool {
+        let charge = self.charge(size, Kind::Own, demand.repeated);
+        charge.inspect(|_| _ = self.locked_bytes.fetch_sub(size, Ordering::Relaxed)).is_some()
+    }
+
+    fn charge(&self, size: usize, kind: Kind, repeated: bool) -> Option<HostCharge> {
         if kind == Kind::File && self.host.is_unified() {
             return None;
         }
-        let size = addresses.len();
         // What is sent once must not crowd out what is sent in every pass.
         let limit = self.host.limit().min(*self.limit) / if repeated { 1 } else { 2 };
         let add = |locked: usize| locked.checked_add(size).filter(|total| *total <= limit);
         let charge = self.locked_bytes.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).ok().and_then(|_| {
-            let is_cache =
-                kind == Kind::File || (kind == Kind::Program && os::memory::counts_as_cache(addresses.start));
-            let charge = self.host.charge(size, if is_cache { HostUse::PageCache } else { HostUse::Private });
+            let charge = match kind {
+                Kind::File | Kind::Program(Backing::SharedFile) => self.host.charge(size, HostUse::PageCache),
+                Kind::Program(_) | Kind::Own => self.host.charge(size, HostUse::Private),
+                Kind::Booked => self.host.charge(0, HostUse::Private),
+            };
             charge.inspect_err(|_| _ = self.locked_bytes.fetch_sub(size, Ordering::Relaxed)).ok()
         });
         if charge.is_none() && limit > 0 {
@@ -211,8 +220,11 @@ impl Locks {
         let register = || match kind {
             Kind::File => driver.register(range, true),
             // The memory may be read-only, and not every device can lock it as such.
-            Kind::Program => driver.register(range, true).or_else(|_| driver.register(range, false)),
-            Kind::Own => driver.register(range, false),
+            Kind::Program(Backing::Anonymous | Backing::SharedFile) => {
+                driver.register(range, true).or_else(|_| driver.register(range, false))
+            }
+            // Locking a private mapping of a file read-only never returns. This copies each page for the process.
+            Kind::Program(_) | Kind::Own | Kind::Booked => driver.register(range, false),
         };
         if kind == Kind::File {
             range.populate()?;

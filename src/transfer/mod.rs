@@ -7,6 +7,7 @@ mod file;
 mod host_buffer;
 mod locker;
 mod locks;
+mod own;
 mod piece;
 mod pressure;
 mod ring;
@@ -33,12 +34,13 @@ pub use source::Source;
 use crate::arena::{HostBudget, StreamKey};
 use crate::driver::{CaptureStatus, Context, Driver, HostBytes, Stream};
 use crate::error::{ErrorKind, Result};
+use crate::os::watch::Watcher;
 use crate::sync::Mutex;
 use crate::trace::Trace;
 use file::{OpenFile, Version, file_error};
 use locker::Locker;
 use locks::{Demand, Locks};
-use piece::{Piece, Route};
+use piece::{Content, Piece, Route};
 use pressure::Uncached;
 use ring::SLOT_SIZE;
 use source::Origin;
@@ -57,6 +59,7 @@ pub struct Transfers {
     pub trace: OnceLock<&'static Trace>,
     /// By name too, since a source fails once the name that it was opened under is gone.
     files: Mutex<FxHashMap<(PathBuf, Version), Weak<Origin>>>,
+    watcher: Watcher,
 }
 
 impl Transfers {
@@ -70,6 +73,7 @@ impl Transfers {
             uncached: Mutex::default(),
             trace: OnceLock::new(),
             files: Mutex::default(),
+            watcher: Watcher::default(),
         }
     }
 
@@ -78,7 +82,7 @@ impl Transfers {
     }
 
     pub fn memory(&self, bytes: HostBytes) -> Source {
-        Source::of_memory(&self.locker, bytes)
+        Source::of_memory(&self.locker, Content::Memory(bytes))
     }
 
     /// Checks the range now. The sources of one path share its descriptor and mapping.
@@ -96,7 +100,7 @@ impl Transfers {
         if let Some(origin) = self.files.lock().get(&key).and_then(Weak::upgrade) {
             return Ok(Source::whole(origin));
         }
-        let file = OpenFile::open(path)?;
+        let file = OpenFile::open(path, &self.watcher)?;
         let (key, origin) = ((file.path.clone(), file.version), Origin::of_file(&self.locker, file));
         let mut files = self.files.lock();
         files.retain(|_, origin| origin.strong_count() > 0);

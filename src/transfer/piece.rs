@@ -1,4 +1,4 @@
-//! The unit of page-locking: a stretch of a file, or one range of the program's memory.
+//! The unit of page-locking: a stretch of a file, or one range of memory.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -8,13 +8,27 @@ use smallvec::SmallVec;
 
 use super::file::OpenFile;
 use super::locker::{Locked, Locker};
-use super::locks::{Demand, Registration};
+use super::locks::{Demand, Kind, Registration};
+use crate::arena::HostCharge;
 use crate::driver::{HostBytes, HostRange};
 use crate::sync::RwLock;
 
+#[derive(Clone)]
 pub enum Content {
+    /// The program's.
     Memory(HostBytes),
+    /// vramp's own copy. It has no charge if the host budget was full.
+    Own(HostBytes, Option<Arc<HostCharge>>),
     File(Arc<OpenFile>),
+}
+
+impl Content {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Memory(bytes) | Self::Own(bytes, _) => bytes.as_slice().len(),
+            Self::File(file) => file.len(),
+        }
+    }
 }
 
 enum State {
@@ -126,8 +140,12 @@ impl Piece {
         let releases = self.locker.locks.releases();
         let parts = match &self.content {
             Content::Memory(bytes) => self.locker.lock_memory(&bytes.slice(self.within(&offsets)), demand),
+            Content::Own(bytes, charge) => {
+                let kind = if charge.is_some() { Kind::Booked } else { Kind::Own };
+                self.locker.lock_whole(bytes.range().clone(), kind, demand)
+            }
             Content::File(file) => match file.mapping() {
-                Some(mapping) => self.locker.lock_file(mapping.slice(offsets.clone()), demand),
+                Some(mapping) => self.locker.lock_whole(mapping.slice(offsets.clone()), Kind::File, demand),
                 None => vec![(offsets.len(), None)],
             },
         };

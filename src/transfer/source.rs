@@ -45,19 +45,21 @@ pub struct Source {
     pub(super) may_lock: bool,
 }
 
+/// No bytes.
+impl Default for Source {
+    fn default() -> Self {
+        Self::whole(Arc::new(Origin { store: Content::Memory(HostBytes::default()), pieces: Vec::new() }))
+    }
+}
+
 impl Source {
-    pub(super) fn of_memory(locker: &Arc<Locker>, bytes: HostBytes) -> Self {
-        let offsets = 0..bytes.as_slice().len();
-        let pieces = vec![Piece::new(locker, offsets.clone(), Content::Memory(bytes.clone()))];
-        Self { origin: Arc::new(Origin { store: Content::Memory(bytes), pieces }), offsets, may_lock: true }
+    pub(super) fn of_memory(locker: &Arc<Locker>, store: Content) -> Self {
+        let pieces = vec![Piece::new(locker, 0..store.len(), store.clone())];
+        Self::whole(Arc::new(Origin { store, pieces }))
     }
 
     pub(super) fn whole(origin: Arc<Origin>) -> Self {
-        let len = match &origin.store {
-            Content::Memory(bytes) => bytes.as_slice().len(),
-            Content::File(file) => file.len(),
-        };
-        Self { origin, offsets: 0..len, may_lock: true }
+        Self { offsets: 0..origin.store.len(), origin, may_lock: true }
     }
 
     /// vramp will lock none of it. What is not locked already goes through the ring.
@@ -113,14 +115,14 @@ impl Source {
     pub(super) fn file(&self) -> Option<&OpenFile> {
         match &self.origin.store {
             Content::File(file) => Some(file),
-            Content::Memory(_) => None,
+            Content::Memory(_) | Content::Own(..) => None,
         }
     }
 
     pub(super) fn pieces(&self) -> &[Arc<Piece>] {
         match self.origin.store {
             _ if self.is_empty() => &[],
-            Content::Memory(_) => &self.origin.pieces,
+            Content::Memory(_) | Content::Own(..) => &self.origin.pieces,
             Content::File(_) => {
                 &self.origin.pieces[self.offsets.start / FILE_PIECE..self.offsets.end.div_ceil(FILE_PIECE)]
             }
@@ -130,7 +132,9 @@ impl Source {
     /// Fills the buffer from `offset` in the origin.
     pub(super) fn read(&self, offset: usize, buffer: &mut [u8]) -> Result<()> {
         match &self.origin.store {
-            Content::Memory(bytes) => buffer.copy_from_slice(&bytes.as_slice()[offset..][..buffer.len()]),
+            Content::Memory(bytes) | Content::Own(bytes, _) => {
+                buffer.copy_from_slice(&bytes.as_slice()[offset..][..buffer.len()])
+            }
             Content::File(file) => file.read(offset, buffer)?,
         }
         Ok(())

@@ -153,3 +153,65 @@ fn a_file_that_changes_under_a_queued_copy_leaves_no_weight_marked_loaded() {
         std::fs::remove_file(path).unwrap();
     });
 }
+
+#[test]
+fn a_removed_weight_gives_up_its_memory_and_its_number() {
+    for budget in [None, Some(12 * MIB)] {
+        Machine::default().run(move |gpu| {
+            let mut network = Network::new(gpu, budget, &[4 * MIB, 3 * MIB, 4 * MIB, 5 * MIB, 4 * MIB]);
+            network.passes(3);
+            gpu.acquire(network.model, &[1], gpu.stream).unwrap();
+            assert_eq!(gpu.undeclare_weight(network.model, 1).unwrap_err().kind, ErrorKind::InvalidArgument);
+            gpu.release(network.model, &[1], gpu.stream).unwrap();
+            gpu.undeclare_weight(network.model, 1).unwrap();
+            let refusals = [gpu.acquire(network.model, &[1], gpu.stream), gpu.undeclare_weight(network.model, 1)];
+            assert_eq!(refusals.map(|refusal| refusal.unwrap_err().kind), [ErrorKind::InvalidArgument; 2]);
+            (0..3).for_each(|_| network.run([0, 2, 3, 4]));
+            assert_eq!((network.stats().weights, network.stats().weight_bytes), (4, 17 * MIB));
+
+            let (source, tag) = network.source(6 * MIB);
+            let (id, address) = gpu.declare_weight(network.model, &source, None).unwrap();
+            network.weights[id] = Block::of(address, 6 * MIB, tag);
+            assert_eq!((id, network.passes(3).weights), (1, 5));
+            (0..5).for_each(|id| gpu.undeclare_weight(network.model, id).unwrap());
+            assert_eq!((network.stats().resident_bytes, network.stats().ring_bytes), (0, 0));
+        });
+    }
+}
+
+#[test]
+fn a_weight_is_read_from_its_source_with_no_device_memory() {
+    Machine::default().run(|gpu| {
+        let network = Network::in_file(gpu, &[MIB, 5 * MIB]);
+        let mut bytes = vec![0; 5 * MIB - 4];
+        gpu.read_weight(network.model, 1, 4, &mut bytes).unwrap();
+        assert!(bytes.chunks(4).all(|word| word == network.weights[1].tag.to_ne_bytes()));
+        for (id, offset) in [(1, 5), (1, usize::MAX), (2, 0)] {
+            let error = gpu.read_weight(network.model, id, offset, &mut bytes).unwrap_err();
+            assert_eq!(error.kind, ErrorKind::InvalidArgument);
+        }
+        assert_eq!(gpu.books().peak_held_bytes, 0);
+    });
+}
+
+#[test]
+fn a_ring_gives_way_while_one_of_its_weights_is_held() {
+    Machine::default().variable("VRAMP_MAX_VRAM", "64M").run(|gpu| {
+        let network = Network::new(gpu, None, &[8 * MIB; 12]);
+        // Weights that are held together make the ring large.
+        let widen = || {
+            (0..4).for_each(|_| {
+                (0..4).for_each(|step| network.step_on(&[3 * step, 3 * step + 1, 3 * step + 2], gpu.stream))
+            })
+        };
+        for held in 0..12 {
+            widen();
+            assert!(network.stats().ring_bytes > 8 * MIB);
+            gpu.acquire(network.model, &[held], gpu.stream).unwrap();
+            let block = gpu.alloc(56 * MIB);
+            gpu.check(network.weights[held], gpu.stream);
+            gpu.release(network.model, &[held], gpu.stream).unwrap();
+            gpu.free(block);
+        }
+    });
+}

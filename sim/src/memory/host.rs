@@ -34,6 +34,17 @@ pub fn free(call: &mut Call, address: usize) -> Result {
     }
 }
 
+/// Always false where there is no `/proc`.
+fn maps_a_file_privately(addresses: std::ops::Range<usize>) -> bool {
+    let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
+    String::from_utf8_lossy(&maps).lines().any(|line| {
+        let fields: Vec<_> = line.split([' ', '-']).take(2).chain(line.split(' ').skip(1).take(4)).collect();
+        let [start, end, access, _, _, inode] = fields[..] else { return false };
+        let [start, end] = [start, end].map(|digits| usize::from_str_radix(digits, 16).unwrap_or(0));
+        access.ends_with('p') && inode != "0" && start < addresses.end && addresses.start < end
+    })
+}
+
 pub fn register(sim: &mut Sim, address: usize, size: usize, flags: u32) -> Result {
     let context = sim.current_context()?;
     let end = address.checked_add(size).ok_or(INVALID_VALUE)?;
@@ -42,6 +53,9 @@ pub fn register(sim: &mut Sim, address: usize, size: usize, flags: u32) -> Resul
     let previous = sim.linear.allocations.range(..end).next_back();
     ensure(previous.is_none_or(|(base, other)| base + other.size <= address), HOST_MEMORY_ALREADY_REGISTERED)?;
     ensure(flags & READ_ONLY == 0 || sim.features.read_only_registration, NOT_SUPPORTED)?;
+    if flags & READ_ONLY != 0 && maps_a_file_privately(address..end) {
+        return Err(sim.violation(NOT_SUPPORTED, "locking a private mapping of a file read-only never returns"));
+    }
     let limit = sim.features.max_registered_bytes;
     ensure(limit == usize::MAX || sim.registered_bytes().saturating_add(size) <= limit, OUT_OF_MEMORY)?;
     let device = sim.contexts[&context].device;

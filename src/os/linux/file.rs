@@ -21,7 +21,7 @@ fn facts_in(metadata: &Metadata) -> FileFacts {
         identity: (metadata.dev(), metadata.ino()),
         len: metadata.len(),
         modified: (metadata.mtime(), metadata.mtime_nsec()),
-        naming: (metadata.nlink(), metadata.ctime(), metadata.ctime_nsec()),
+        status: (metadata.nlink(), metadata.ctime(), metadata.ctime_nsec()),
     }
 }
 

@@ -7,6 +7,7 @@ use std::path::Path;
 
 use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 
+use crate::os::Backing;
 use crate::os::host_memory::Reading;
 
 pub fn page_size() -> usize {
@@ -14,17 +15,26 @@ pub fn page_size() -> usize {
     usize::try_from(unsafe { libc::sysconf(libc::_SC_PAGESIZE) }).unwrap_or(4096)
 }
 
-/// Whether a file backs the address, so that the system counts its page as available even when it is locked.
-pub fn counts_as_cache(address: usize) -> bool {
-    let is_file_around = |line: &str| {
+/// Where that cannot be found out, it gives the kind that needs the most care.
+pub fn backing(addresses: &Range<usize>) -> Backing {
+    let describe = |line: &str| {
         let mut fields = line.split_whitespace();
         let (start, end) = fields.next()?.split_once('-')?;
-        let around = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
-        around.contains(&address).then(|| fields.nth(3) != Some("0"))
+        let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
+        let backing = match (fields.next()?.as_bytes(), fields.nth(2)?) {
+            (_, "0") => Backing::Anonymous,
+            ([.., b's'], _) => Backing::SharedFile,
+            ([_, b'w', ..], _) => Backing::CopyOnWrite,
+            _ => Backing::SealedCopyOnWrite,
+        };
+        Some((range, backing))
     };
-    let Ok(maps) = File::open("/proc/self/maps") else { return false };
-    let mut lines = BufReader::new(maps).split(b'\n').map_while(Result::ok);
-    lines.find_map(|line| is_file_around(&String::from_utf8_lossy(&line))).unwrap_or(false)
+    let maps = File::open("/proc/self/maps").into_iter().flat_map(|maps| BufReader::new(maps).split(b'\n'));
+    maps.map_while(|line| describe(&String::from_utf8_lossy(&line.ok()?)))
+        .take_while(|(range, _)| range.start < addresses.end)
+        .filter_map(|(range, backing)| (range.end > addresses.start).then_some(backing))
+        .max()
+        .unwrap_or(Backing::SealedCopyOnWrite)
 }
 
 pub fn reading() -> Reading {
@@ -51,6 +61,11 @@ impl Mapping {
         Ok(Self { raw, is_file: false })
     }
 
+    /// Forking copies every page-locked page at once, and a child can use nothing of its parent's instance.
+    pub fn hide_from_children(&self) {
+        let _ = self.raw.advise(Advice::DontFork);
+    }
+
     pub fn addresses(&self) -> Range<usize> {
         let start = self.raw.as_ptr().expose_provenance();
         start..start + self.raw.len()
@@ -75,10 +90,20 @@ impl Mapping {
 
 #[cfg(test)]
 mod tests {
+    use super::*;
+
+    fn around(bytes: &[u8]) -> Backing {
+        backing(&(bytes.as_ptr().addr()..bytes.as_ptr().addr() + bytes.len()))
+    }
+
     #[test]
-    fn a_mapped_file_counts_as_cache_and_the_heap_does_not() {
-        let (in_file, on_heap) = ("in the program's file", Box::new(0));
-        assert!(super::counts_as_cache(in_file.as_ptr().addr()));
-        assert!(!super::counts_as_cache((&raw const *on_heap).addr()));
+    fn each_kind_of_mapping_is_told_apart() {
+        static WRITABLE: std::sync::atomic::AtomicU8 = std::sync::atomic::AtomicU8::new(1);
+        let shared = Mapping::of_file(&File::open(std::env::current_exe().unwrap()).unwrap(), 100).unwrap();
+        assert_eq!(around("on the heap".to_owned().as_bytes()), Backing::Anonymous);
+        assert_eq!(backing(&shared.addresses()), Backing::SharedFile);
+        assert_eq!(backing(&(WRITABLE.as_ptr().addr()..WRITABLE.as_ptr().addr() + 1)), Backing::CopyOnWrite);
+        assert_eq!(around(b"in the program's file"), Backing::SealedCopyOnWrite);
+        assert_eq!(backing(&(0..usize::MAX)), Backing::SealedCopyOnWrite);
     }
 }

@@ -5,6 +5,7 @@ pub mod file;
 pub mod launch;
 pub mod memory;
 pub mod pause;
+pub mod watch;
 
 use std::ffi::OsStr;
 

@@ -38,7 +38,7 @@ pub fn facts_of(file: &File) -> io::Result<FileFacts> {
         identity: (found.dwVolumeSerialNumber.into(), joined(found.nFileIndexHigh, found.nFileIndexLow)),
         len: joined(found.nFileSizeHigh, found.nFileSizeLow),
         modified: (times.LastWriteTime, 0),
-        naming: (found.nNumberOfLinks.into(), times.ChangeTime, 0),
+        status: (found.nNumberOfLinks.into(), times.ChangeTime, 0),
     })
 }
 

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::ptr::{null, null_mut, with_exposed_provenance_mut};
+use std::ptr::{null, null_mut, with_exposed_provenance_mut, without_provenance};
 
 use memmap2::{MmapOptions, MmapRaw};
 use windows_sys::Win32::System::JobObjects::*;
@@ -13,11 +13,20 @@ use windows_sys::Win32::System::SystemInformation::{GlobalMemoryStatusEx, MEMORY
 use windows_sys::Win32::System::Threading::GetCurrentProcess;
 
 use super::{checked, size32};
+use crate::os::Backing;
 use crate::os::host_memory::Reading;
 
-/// Windows counts no locked page as available.
-pub fn counts_as_cache(_address: usize) -> bool {
-    false
+/// Windows counts no locked page as available, so a shared file is like any other memory.
+pub fn backing(addresses: &Range<usize>) -> Backing {
+    let (mut at, mut found) = (addresses.start, MEMORY_BASIC_INFORMATION::default());
+    // SAFETY: the system checks the address, and the output is a live local of the size given.
+    while at < addresses.end && unsafe { VirtualQuery(without_provenance(at), &mut found, size_of_val(&found)) } > 0 {
+        if found.AllocationProtect & (PAGE_WRITECOPY | PAGE_EXECUTE_WRITECOPY) != 0 {
+            return Backing::SealedCopyOnWrite;
+        }
+        at = found.BaseAddress.addr() + found.RegionSize;
+    }
+    Backing::Anonymous
 }
 
 pub fn page_size() -> usize {
@@ -75,6 +84,9 @@ impl Mapping {
             start => Ok(Self { addresses: start..start + len, file: None }),
         }
     }
+
+    /// As on Linux. Nothing forks here.
+    pub fn hide_from_children(&self) {}
 
     pub fn addresses(&self) -> Range<usize> {
         self.addresses.clone()

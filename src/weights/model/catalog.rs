@@ -1,6 +1,6 @@
 //! A model's weights: where each lies, where its bytes come from, and who is using it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
 use crate::arena::{Holes, Mark, Marks};
@@ -49,6 +49,8 @@ pub struct Catalog {
     pub weights: Vec<Weight>,
     pub bytes: usize,
     by_offset: BTreeMap<usize, usize>,
+    /// The numbers of the weights that were removed, oldest first. Each has an empty source.
+    vacant: VecDeque<usize>,
     free: Holes,
     capacity: usize,
 }
@@ -57,14 +59,26 @@ impl Catalog {
     pub fn new(capacity: usize, page_size: usize) -> Self {
         let mut free = Holes::default();
         free.put(0..capacity, |_| false);
-        Self { page_size, weights: Vec::new(), bytes: 0, by_offset: BTreeMap::new(), free, capacity }
+        Self {
+            page_size,
+            weights: Vec::new(),
+            bytes: 0,
+            by_offset: BTreeMap::new(),
+            vacant: VecDeque::new(),
+            free,
+            capacity,
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.weights.len() - self.vacant.len()
     }
 
     pub fn check(&self, ids: &[usize]) -> Result<()> {
-        let unknown = |id| {
-            ErrorKind::InvalidArgument.because(format!("there is no weight {id}; the model has {}", self.weights.len()))
-        };
-        ids.iter().find(|id| **id >= self.weights.len()).map(unknown).map_or(Ok(()), Err)
+        let unknown =
+            |id| ErrorKind::InvalidArgument.because(format!("there is no weight {id}; the model has {}", self.count()));
+        let is_unknown = |id: &&usize| self.weights.get(**id).is_none_or(|weight| weight.source.is_empty());
+        ids.iter().find(is_unknown).map(unknown).map_or(Ok(()), Err)
     }
 
     fn place(&mut self, size: usize, offset: Option<usize>) -> Result<usize> {
@@ -91,22 +105,31 @@ impl Catalog {
     }
 
     pub fn add(&mut self, source: &Source, offset: Option<usize>) -> Result<usize> {
-        if self.weights.len() == MOST_WEIGHTS {
+        if self.count() == MOST_WEIGHTS {
             return Err(ErrorKind::LimitExceeded.because(format!("a model has {MOST_WEIGHTS} weights at most")));
         }
-        let (offset, id, source) = (self.place(source.len(), offset)?, self.weights.len(), source.clone());
+        let (offset, source) = (self.place(source.len(), offset)?, source.clone());
+        let id = self.vacant.pop_front().unwrap_or(self.weights.len());
         self.by_offset.insert(offset, id);
         self.bytes += source.len();
-        self.weights.push(Weight {
-            offset,
-            source,
-            holds: 0,
-            stale: Stale::All,
-            loaded: None,
-            last_use: Marks::default(),
-            due: 0,
-        });
+        let weight =
+            Weight { offset, source, holds: 0, stale: Stale::All, loaded: None, last_use: Marks::default(), due: 0 };
+        match self.weights.get_mut(id) {
+            Some(vacant) => *vacant = weight,
+            None => self.weights.push(weight),
+        }
         Ok(id)
+    }
+
+    /// Frees an idle weight's number and addresses, and returns its source.
+    pub fn remove(&mut self, id: usize) -> Source {
+        let weight = &mut self.weights[id];
+        self.free.put(weight.range(), |_| false);
+        self.by_offset.remove(&weight.offset);
+        self.bytes -= weight.source.len();
+        self.vacant.push_back(id);
+        (weight.offset, weight.stale) = (0, Stale::None);
+        std::mem::take(&mut weight.source)
     }
 
     /// Gives an idle weight another source, and returns the old one. It stays where it is if it can.

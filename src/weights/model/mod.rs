@@ -154,7 +154,7 @@ impl Model {
         self.catalog.add(source, offset).inspect(|_| self.planning.weights_changed())
     }
 
-    /// The work that must end before a weight can be declared again.
+    /// The work that must end before a weight can be declared again or removed.
     pub fn work_on(&self, id: usize) -> Result<Marks> {
         self.check(&[id])?;
         let weight = Some(&self.catalog.weights[id]).filter(|weight| weight.holds == 0);
@@ -171,6 +171,19 @@ impl Model {
             self.planning.weights_changed();
         }
         Ok(old)
+    }
+
+    /// Returns its source. Memory that held nothing else goes to the arena's pool.
+    pub fn undeclare(&mut self, arena: &mut Arena, id: usize) -> Source {
+        let pages = self.catalog.pages_of(id);
+        let source = self.catalog.remove(id);
+        self.paging.drop_vacant_extents(arena, &mut self.catalog, pages);
+        if self.catalog.count() == 0 {
+            self.paging.evict_ring(arena, &mut self.catalog);
+        }
+        self.schedule.restart();
+        self.planning.weights_changed();
+        source
     }
 
     pub fn set_order(&mut self, order: Order) -> Result<()> {
@@ -288,13 +301,13 @@ impl Model {
 
     /// What `evict` could take, counted no further than `bytes`.
     pub fn evictable(&self, bytes: usize) -> usize {
-        if self.holds == 0 { self.held_bytes() } else { self.paging.evictable_extents(&self.catalog, bytes) }
+        if self.holds == 0 { self.held_bytes() } else { self.paging.evictable(&self.catalog, bytes) }
     }
 
     /// Moves at least `bytes` to the arena's pool if it can, and says how many it moved. The ring goes only on request.
     pub fn evict(&mut self, arena: &mut Arena, bytes: usize, ring_too: bool) -> usize {
         let mut evicted = self.paging.evict_extents(arena, &mut self.catalog, bytes);
-        if ring_too && evicted < bytes && self.holds == 0 {
+        if ring_too && evicted < bytes {
             evicted += self.paging.evict_ring(arena, &mut self.catalog);
         }
         self.counters.evicted_bytes += evicted;
@@ -326,7 +339,7 @@ impl Model {
         ModelStats {
             struct_size: size_of::<ModelStats>(),
             base: self.paging.addresses.start,
-            weights: self.catalog.weights.len(),
+            weights: self.catalog.count(),
             weight_bytes: self.catalog.bytes,
             budget: self.budget.planned,
             resident_bytes: self.paging.resident_bytes(),

@@ -147,13 +147,34 @@ impl Paging {
         }
     }
 
-    pub fn evictable_extents(&self, catalog: &Catalog, bytes: usize) -> usize {
+    /// Drops the extents that reach into `pages` and have no weight on them.
+    pub fn drop_vacant_extents(&mut self, arena: &mut Arena, catalog: &mut Catalog, pages: Range<usize>) {
+        let below_end = self.extents.range(..pages.end).rev().map(|(first, extent)| *first..first + extent.length);
+        let reaching = below_end.take_while(|extent| extent.end > pages.start);
+        for extent in reaching.filter(|extent| catalog.on(extent.clone()).next().is_none()).collect::<Vec<_>>() {
+            self.drop_extent(arena, catalog, extent);
+        }
+    }
+
+    /// For each slot, whether a held weight has its bytes there or is mapped onto it.
+    fn held_slots(&self, catalog: &Catalog) -> Vec<bool> {
+        let is_held = |page: usize| catalog.is_held(page..page + 1);
+        let mut held: Vec<_> = self.slots.iter().map(|slot| slot.owner.is_some_and(is_held)).collect();
+        for (page, placement) in self.actual.iter().enumerate() {
+            placement.slot().filter(|_| is_held(page)).into_iter().for_each(|slot| held[slot] = true);
+        }
+        held
+    }
+
+    /// Counted no further than `bytes`.
+    pub fn evictable(&self, catalog: &Catalog, bytes: usize) -> usize {
         let mut found = 0;
-        self.idle_extents(catalog).any(|pages| {
+        let is_enough = self.idle_extents(catalog).any(|pages| {
             found += pages.len() * self.page_size;
             found >= bytes
         });
-        found
+        let idle_slots = if is_enough { 0 } else { self.held_slots(catalog).iter().filter(|held| !**held).count() };
+        found + idle_slots * self.page_size
     }
 
     /// Moves at least `bytes` of resident pages to the arena's pool if it can, and says how many it moved.
@@ -189,13 +210,22 @@ impl Paging {
         pages.len() * self.page_size
     }
 
-    /// No weight may be held.
+    /// Gives up every slot that no held weight uses, and says how many bytes that is.
     pub fn evict_ring(&mut self, arena: &mut Arena, catalog: &mut Catalog) -> usize {
-        let evicted = self.ring_bytes();
-        (0..self.actual.len()).for_each(|page| self.drop_alias(arena, catalog, page));
-        self.trim_ring(arena, 0);
-        self.squeezed |= evicted > 0;
-        evicted
+        let (before, held) = (self.ring_bytes(), self.held_slots(catalog));
+        let kept: Vec<_> = (0..held.len()).filter(|slot| held[*slot]).collect();
+        for page in 0..self.actual.len() {
+            match self.actual[page].slot().map(|slot| kept.binary_search(&slot)) {
+                Some(Ok(renumbered)) => self.actual[page] = Placement::Ring(renumbered),
+                Some(Err(_)) => self.drop_alias(arena, catalog, page),
+                None => {}
+            }
+        }
+        for (slot, held) in std::mem::take(&mut self.slots).into_iter().zip(held) {
+            if held { self.slots.push(slot) } else { arena.pool_page(slot.page) }
+        }
+        self.squeezed |= self.ring_bytes() < before;
+        before - self.ring_bytes()
     }
 
     fn planned_slot(&self, page: usize) -> Option<usize> {

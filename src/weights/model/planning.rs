@@ -67,7 +67,7 @@ impl Model {
     /// Notes an acquire, and says whether the plan is due for a review.
     pub fn note_step(&mut self, ids: &[usize], after_another_model: bool) -> bool {
         // Holding most of the model at once, as for a CUDA graph, says nothing of how it would stream.
-        let is_wholesale = ids.len() > 2 && 2 * ids.len() > self.catalog.weights.len();
+        let is_wholesale = ids.len() > 2 && 2 * ids.len() > self.catalog.count();
         if !is_wholesale && self.schedule.learn(ids) {
             self.planning.order_changed();
         }

@@ -21,7 +21,7 @@ const LARGEST_FILLED_WHOLE: usize = 8 * MIB;
 pub struct Block {
     pub address: usize,
     pub size: usize,
-    tag: u32,
+    pub tag: u32,
 }
 
 impl Block {

@@ -38,9 +38,15 @@ fn a_range_that_the_file_lacks_is_refused_at_once() {
 
 fn assert_every_change_is_an_error(gpu: &Gpu) {
     type Change = fn(&Sample);
-    let changes: [(&str, Change); 5] = [
+    let changes: [(&str, Change); 6] = [
         ("cut short", |sample| sample.writer().set_len(100).unwrap()),
         ("changed", |sample| write_at(&sample.writer(), b"new", 5000).unwrap()),
+        ("changed", |sample| {
+            let date = fs::metadata(&sample.path).and_then(|facts| facts.modified()).unwrap();
+            // Past the tick of the file system's clock in which the file was made.
+            std::thread::sleep(Duration::from_millis(20));
+            write_at(&sample.writer(), b"new", 5000).and_then(|()| sample.writer().set_modified(date)).unwrap();
+        }),
         ("replaced", |sample| fs::rename(&Sample::new(4096, 3 * MIB).path, &sample.path).unwrap()),
         ("moved", |sample| fs::rename(&sample.path, TemporaryFile::new()).unwrap()),
         ("deleted", |sample| fs::remove_file(&sample.path).unwrap()),
@@ -94,6 +100,7 @@ fn a_file_that_is_cut_short_while_it_is_read_is_an_error_and_the_ring_recovers()
 }
 
 #[test]
+#[cfg_attr(windows, ignore = "Windows does not tell a new link from a write")]
 fn a_new_link_is_no_change_and_a_rewritten_file_can_be_opened_again() {
     Machine::default().run(|gpu| {
         let mut sample = Sample::new(0, 2 * MIB);

@@ -164,3 +164,51 @@ fn locking_that_is_still_queued_when_its_context_ends_is_dropped() {
         assert!(!sources.iter().any(Source::is_locked));
     });
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_private_mapping_of_a_file_is_locked_without_the_call_that_never_returns() {
+    Machine::default().run(|gpu| {
+        let sample = Sample::new(0, 3 * MIB);
+        let (file, options) = (File::open(&sample.path).unwrap(), memmap2::MmapOptions::new());
+        // SAFETY: nothing changes the file.
+        let mappings: [&'static [u8]; 3] = unsafe {
+            [
+                Box::leak(Box::new(options.map_copy(&file).unwrap())),
+                Box::leak(Box::new(options.map_copy_read_only(&file).unwrap())),
+                Box::leak(Box::new(options.map(&file).unwrap())),
+            ]
+        };
+        for mapping in mappings {
+            let source = gpu.memory(&mapping[100..]);
+            gpu.assert_arrives(&source, &sample.bytes[100..], true);
+            assert!(source.is_locked());
+        }
+    });
+}
+
+#[test]
+fn a_copy_is_booked_once_and_outlives_what_it_was_made_from() {
+    Machine::default().run(|gpu| {
+        let sample = Sample::new(5, 5 * MIB + 3);
+        gpu.free(gpu.alloc(MIB));
+        let copy = gpu.transfers().copy_of(&sample.source(gpu)).unwrap();
+        sample.writer().set_len(0).unwrap();
+        assert_eq!(gpu.books().host_bytes, sample.bytes.len());
+        gpu.assert_arrives(&copy, &sample.bytes, true);
+        assert_eq!((copy.is_locked(), gpu.books().host_bytes), (true, sample.bytes.len()));
+        drop(copy);
+        assert_eq!(gpu.books().host_bytes, 0);
+    });
+}
+
+#[test]
+fn past_the_host_budget_a_copy_of_memory_stays_pageable_and_a_copy_of_a_file_is_refused() {
+    Machine::default().variable("VRAMP_MAX_HOST", "4M").run(|gpu| {
+        let (sample, bytes) = (Sample::new(0, 5 * MIB), unaligned_noise(5 * MIB));
+        assert_eq!(gpu.transfers().copy_of(&sample.source(gpu)).err().unwrap().kind, ErrorKind::OutOfHostMemory);
+        let copy = gpu.transfers().copy_of(&gpu.memory(bytes)).unwrap();
+        gpu.assert_arrives(&copy, bytes, true);
+        assert!(!copy.is_locked());
+    });
+}
