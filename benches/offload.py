@@ -9,7 +9,7 @@ import traceback
 
 import contenders
 
-CASES = ("blocks", "llama", "flux", "small-flux", "llama-fits", "blocks-fit", "file")
+CASES = ("blocks", "llama", "flux", "small-flux", "llama-fits", "blocks-fit", "from-pretrained", "file")
 CASES_OF = {"accelerate": CASES[:4], "diffusers": CASES[:4], "comfy-aimdo": CASES[:1], "vramp": CASES}
 FAILED = "failed cases"
 
@@ -31,8 +31,6 @@ def measure(name: str, cases: list[str]) -> dict[str, float]:
         except Exception:
             traceback.print_exc()
             figures[FAILED] = figures.get(FAILED, 0) + 1
-        # A model is collected first, and its weights on the next round.
-        offload_cases.release_memory()
         offload_cases.release_memory()
         if name == "vramp":
             contender.limit(0)

@@ -168,17 +168,31 @@ def host_bytes() -> tuple[int, int]:
     return total("/proc/self/smaps", "Anonymous"), machine("MemTotal") - machine("MemFree") - page_cache
 
 
-def from_files(contender: str) -> Rows:
-    name, subject = "Llama from safetensors", offload_models.llama()
-    [decode], [reference] = subject.workloads.values(), references_for(subject).values()
+def by_from_pretrained(folder: str) -> nn.Module:
+    from transformers import AutoModelForCausalLM
+
+    return vramp.torch.offload(AutoModelForCausalLM.from_pretrained(folder))
+
+
+def by_weights_option(folder: str) -> nn.Module:
+    with vramp.torch.meta_parameters():
+        model = offload_models.new_llama()
+    return vramp.torch.offload(model, weights=folder)
+
+
+def from_disk(name: str, load: Callable[[str], nn.Module], contender: str) -> Rows:
+    subject = offload_models.llama()
+    [decode], cap = subject.workloads.values(), subject.cap
     with tempfile.TemporaryDirectory() as folder:
         subject.model.save_pretrained(folder, max_shard_size="1GB")
-        with vramp.torch.meta_parameters():
-            subject.model = offload_models.new_llama()
+        # The rotary frequencies are not in the file, and loading computes them on the CPU.
+        subject.model = type(subject.model).from_pretrained(folder).cuda()
+        [reference] = references_for(subject).values()
+        del subject.model
         release_memory()
-        vramp.init(max_vram=subject.cap)
+        vramp.init(max_vram=cap)
         before = host_bytes()
-        yield f"{name}: offload call, ms", seconds_of(lambda: vramp.torch.offload(subject.model, weights=folder)) * 1e3
+        yield f"{name}: loading, ms", seconds_of(lambda: setattr(subject, "model", load(folder))) * 1e3
         settle(subject, decode)
         yield from against_the_limit(name, subject, decode, reference, exact=True)
         yield from overlap(name, subject, decode)
@@ -194,5 +208,6 @@ CASES: dict[str, Callable[[str], Rows]] = {
     # Decoding is bound by the host, so it shows the guard's cost most.
     "llama-fits": functools.partial(fits, offload_models.llama),
     "blocks-fit": functools.partial(fits, offload_models.blocks),
-    "file": from_files,
+    "from-pretrained": functools.partial(from_disk, "Llama by from_pretrained", by_from_pretrained),
+    "file": functools.partial(from_disk, "Llama with weights=", by_weights_option),
 }

@@ -55,7 +55,7 @@ def jobs(benchmark: str, options: argparse.Namespace) -> Iterator[Job]:
         for backend in ("native", "cudaMallocAsync"):
             variables = {"PYTORCH_CUDA_ALLOC_CONF": f"backend:{backend}", "LD_PRELOAD": os.environ["VRAMP_LIBRARY"]}
             yield Job(f"spill, {backend}", ["spill.py", "spill"], variables | {"VRAMP_SPILL": "1"})
-        yield Job("offload", ["spill.py", "offload"], ASYNC_BACKEND)
+        yield Job("offload", ["spill.py", "offload"])
     elif benchmark == "sleep":
         native = {"PYTORCH_CUDA_ALLOC_CONF": "backend:native"}
         if is_installed("torch-memory-saver"):

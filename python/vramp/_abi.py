@@ -8,6 +8,7 @@ GRAPH_STRICT = 1
 GRAPH_SERIAL_CAPTURES = 2
 REGION_PAGE_OUT_IN_HOOKS = 1
 SOURCE_NEVER_LOCK = 1
+SOURCE_COPY = 2
 
 PageOutFunction = ctypes.CFUNCTYPE(None, c_void_p, c_size_t, c_size_t, POINTER(c_bool))
 
@@ -68,6 +69,7 @@ TEXT_FUNCTIONS = ("vramp_last_error", "vramp_version")
 # The parameters of the functions that return a `vramp_error_t`.
 PARAMETERS: dict[str, tuple[type, ...]] = {
     "vramp_init": (POINTER(Settings),),
+    "vramp_parse_size": (c_char_p, POINTER(c_size_t)),
     "vramp_stats": (c_int, c_void_p),
     "vramp_trim": (),
     "vramp_sleep": (),
@@ -115,6 +117,8 @@ PARAMETERS: dict[str, tuple[type, ...]] = {
     "vramp_model_destroy": (c_void_p,),
     "vramp_model_declare": (c_void_p, c_size_t, POINTER(Source), c_uint64, POINTER(c_size_t), POINTER(c_uint64)),
     "vramp_model_redeclare": (c_void_p, c_size_t, c_size_t, POINTER(Source), c_uint64, POINTER(c_uint64)),
+    "vramp_model_undeclare": (c_void_p, c_size_t),
+    "vramp_model_read": (c_void_p, c_size_t, c_size_t, c_size_t, c_void_p),
     "vramp_model_set_order": (c_void_p, POINTER(c_size_t), POINTER(c_size_t), c_size_t),
     "vramp_model_set_budget": (c_void_p, c_size_t),
     "vramp_model_estimate": (c_void_p, c_size_t, c_double, c_double, c_void_p),

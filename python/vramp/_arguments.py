@@ -6,6 +6,7 @@ import sys
 from typing import Protocol, SupportsInt, TypeAlias, cast
 
 from ._errors import Error, ErrorCode
+from ._library import last_message, library
 
 
 class TorchStream(Protocol):
@@ -15,14 +16,25 @@ class TorchStream(Protocol):
 
 # `SupportsInt` covers raw handles and the `CUstream` of cuda-bindings.
 Stream: TypeAlias = TorchStream | SupportsInt | ctypes.c_void_p
+# A number of bytes, or text such as "6G".
+Size: TypeAlias = int | str
 
 
 def invalid(message: str) -> Error:
     return Error(ErrorCode.INVALID_ARGUMENT, message)
 
 
-def byte_count(value: int, name: str) -> int:
-    return _whole_number(value, name, bits=64)
+def byte_count(value: Size, name: str) -> int:
+    if not isinstance(value, str):
+        return _whole_number(value, name, bits=64)
+    count = ctypes.c_size_t()
+    if code := library().vramp_parse_size(c_string(value, name), count):
+        raise Error(code, f"`{name}`: {last_message()}")
+    return count.value
+
+
+def address_number(address: int) -> int:
+    return _whole_number(address, "address", bits=64)
 
 
 def device_number(device: int) -> int:
@@ -57,7 +69,7 @@ def _whole_number(value: int, name: str, bits: int) -> int:
     return number
 
 
-def byte_range(offset: int, size: int) -> tuple[int, int]:
+def byte_range(offset: Size, size: Size) -> tuple[int, int]:
     # The first test is all that a fault or an unpin usually pays for.
     if type(offset) is int and type(size) is int and not (offset | size) >> 64:
         return offset, size

@@ -3,7 +3,7 @@
 import ctypes
 from ctypes import c_bool, c_void_p
 
-from ._arguments import byte_count, byte_range, invalid
+from ._arguments import Size, byte_count, byte_range, invalid
 from ._library import check, library
 from ._resource import Resource
 
@@ -14,7 +14,7 @@ class HostBuffer(Resource):
     After each growth, `prewarm` bytes more are touched in the background.
     """
 
-    def __init__(self, capacity: int, *, prewarm: int = 0) -> None:
+    def __init__(self, capacity: Size, *, prewarm: Size = 0) -> None:
         self._capacity, handle, base = byte_count(capacity, "capacity"), c_void_p(), c_void_p()
         check(library().vramp_host_buffer_create(self._capacity, byte_count(prewarm, "prewarm"), handle, base))
         super().__init__(handle, library().vramp_host_buffer_destroy)
@@ -33,29 +33,30 @@ class HostBuffer(Resource):
     def size(self) -> int:
         return 0 if self.closed else self._size
 
-    def resize(self, size: int) -> None:
+    def resize(self, size: Size) -> None:
         """Growth keeps the bytes there. Shrinking gives memory back, and undoes each `lock` that begins past it."""
         size = byte_count(size, "size")
         check(library().vramp_host_buffer_resize(self._handle, size))
         self._size = size
 
-    def lock(self, offset: int, size: int) -> None:
+    def lock(self, offset: Size, size: Size) -> None:
         """Page-locks a part for every device."""
         check(library().vramp_host_buffer_lock(self._handle, *byte_range(offset, size)))
 
-    def unlock(self, offset: int) -> None:
+    def unlock(self, offset: Size) -> None:
         """Unlocks the part that begins at `offset`, whoever locked it. That waits for the whole device."""
         check(library().vramp_host_buffer_unlock(self._handle, byte_count(offset, "offset")))
 
-    def is_locked(self, offset: int, size: int) -> bool:
+    def is_locked(self, offset: Size, size: Size) -> bool:
         """Whether the range lies within one locked part."""
         locked = c_bool()
         check(library().vramp_host_buffer_is_locked(self._handle, *byte_range(offset, size), locked))
         return locked.value
 
-    def view(self, offset: int = 0, size: int | None = None) -> memoryview:
+    def view(self, offset: Size = 0, size: Size | None = None) -> memoryview:
         """Writable bytes, by default up to the end. It keeps the buffer from being collected, but not from closing."""
-        offset, length = byte_range(offset, max(self.size - offset, 0) if size is None else size)
+        offset = byte_count(offset, "offset")
+        length = max(self.size - offset, 0) if size is None else byte_count(size, "size")
         if offset + length > self.size:
             raise invalid(f"{length} bytes at offset {offset} is not a range within {self.size} bytes")
         # One type for all, since ctypes never frees an array type.

@@ -64,9 +64,14 @@ def check(code: int) -> None:
         raise failure(code)
 
 
+def last_message() -> str:
+    message: bytes = library().vramp_last_error()
+    return message.decode(errors="replace")
+
+
 def failure(code: int) -> BaseException:
     """The exception for a call that has just failed on this thread."""
-    error = Error(code, library().vramp_last_error().decode(errors="replace"))
+    error = Error(code, last_message())
     cause = take_callback_exception() if code == ErrorCode.CALLBACK_FAILED else None
     return error if cause is None else caused_by(error, cause)
 

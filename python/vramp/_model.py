@@ -7,32 +7,42 @@ import os
 from collections.abc import Iterable
 from ctypes import c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from . import _abi, _stats
-from ._arguments import Stream, byte_count, c_string, device_number, invalid, stream_handle
+from ._arguments import Size, Stream, address_number, byte_count, c_string, device_number, invalid, stream_handle
 from ._library import check, failure, library
 from ._region import Region
 from ._resource import Resource
 from ._stats import Estimate, ModelStats
+from ._transfer import borrowed
 from ._view import DeviceView, view_within
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 
 @dataclass(frozen=True)
 class HostSource:
     """Host memory that stays valid and unchanged for as long as it is a source. The model keeps `owner` alive.
 
+    With `copy`, vramp takes a copy when the weight is declared, and the memory is free after that.
     Without `may_lock`, vramp leaves page-locking to the program, and what is not locked is copied slowly.
     """
 
     address: int
     owner: object = field(default=None, repr=False, compare=False)
     may_lock: bool = True
+    copy: bool = False
 
 
 @dataclass(frozen=True)
 class FileSource:
+    """A place in a file, which must not change while it is a source. With `copy`, it is read once and for all."""
+
     path: str | os.PathLike[str]
-    offset: int = 0
+    offset: Size = 0
+    copy: bool = False
 
 
 @dataclass(frozen=True)
@@ -94,11 +104,11 @@ class Model(Resource):
 
     def __init__(
         self,
-        capacity: int | Region,
+        capacity: Size | Region,
         *,
         device: int = 0,
-        budget: int | None = None,
-        activation_bytes: int = 0,
+        budget: Size | None = None,
+        activation_bytes: Size = 0,
         name: str | None = None,
     ) -> None:
         options = _abi.ModelOptions(
@@ -129,21 +139,36 @@ class Model(Resource):
     def device(self) -> int:
         return self._device
 
-    def declare(self, size: int, source: HostSource | FileSource, *, offset: int | None = None) -> Weight:
+    def declare(self, size: Size, source: HostSource | FileSource, *, offset: Size | None = None) -> Weight:
         """Adds a weight, at `offset` from the model's base if that is given. It loads nothing."""
         size, index, address = byte_count(size, "size"), c_size_t(), c_uint64()
         check(library().vramp_model_declare(self._handle, size, _describe(source), _offset(offset), index, address))
-        self._owners[index.value] = source
+        self._owners[index.value] = None if source.copy else source
         return Weight(index.value, address.value, size, self)
 
     def redeclare(
-        self, weight: Weight, size: int, source: HostSource | FileSource, *, offset: int | None = None
+        self, weight: Weight, size: Size, source: HostSource | FileSource, *, offset: Size | None = None
     ) -> Weight:
         """Gives a weight other bytes or another size, after its last use. It moves only if it no longer fits."""
         (index,), size, address = self._indexes([weight]), byte_count(size, "size"), c_uint64()
         check(library().vramp_model_redeclare(self._handle, index, size, _describe(source), _offset(offset), address))
-        self._owners[index] = source
+        self._owners[index] = None if source.copy else source
         return Weight(index, address.value, size, self)
+
+    def undeclare(self, weight: Weight) -> None:
+        """Removes a weight, after its last use. A later one may get its index and its addresses."""
+        (index,) = self._indexes([weight])
+        owner = self._owners.get(index)
+        check(library().vramp_model_undeclare(self._handle, index))
+        # Another thread may have been given the index already.
+        if owner is not None and self._owners.get(index) is owner:
+            del self._owners[index]
+
+    def read(self, weight: Weight, into: WriteableBuffer, *, offset: Size = 0) -> None:
+        """Fills a contiguous buffer from `offset` in a weight's source. It uses no device memory."""
+        (index,), start = self._indexes([weight]), byte_count(offset, "offset")
+        with borrowed(into, "into", writable=True) as buffer:
+            check(library().vramp_model_read(self._handle, index, start, buffer.size, buffer.address))
 
     def set_order(self, steps: Iterable[Iterable[Weight]]) -> None:
         """Declares the steps of a pass. With none, the order is learned from the acquires, which is the default."""
@@ -152,19 +177,19 @@ class Model(Resource):
         arrays = (c_size_t * len(indexes))(*indexes), (c_size_t * len(listed))(*map(len, listed))
         check(library().vramp_model_set_order(self._handle, *arrays, len(listed)))
 
-    def set_budget(self, budget: int | None) -> None:
+    def set_budget(self, budget: Size | None) -> None:
         """Changes or removes the budget, and plans for it at once."""
         check(library().vramp_model_set_budget(self._handle, _budget(budget)))
 
     def estimate(
-        self, budget: int | None = None, *, compute_seconds: float = 0.0, link_bytes_per_second: float | None = None
+        self, budget: Size | None = None, *, compute_seconds: float = 0.0, link_bytes_per_second: float | None = None
     ) -> Estimate:
         """Whether it would fit and how fast it would run. `compute_seconds` is for a pass with all weights resident."""
         inputs = _budget(budget), float(compute_seconds), float(link_bytes_per_second or 0)
         estimate = library().vramp_model_estimate
         return _stats.read(Estimate, lambda handle, out: estimate(handle, *inputs, out), self._handle)
 
-    def load(self, most_bytes: int | None = None) -> int:
+    def load(self, most_bytes: Size | None = None) -> int:
         """Loads the weights that will stay resident, or about `most_bytes` of them. Returns how many bytes are left."""
         most, remaining = 2**64 - 1 if most_bytes is None else byte_count(most_bytes, "most_bytes"), c_size_t()
         check(library().vramp_model_load(self._handle, most, remaining))
@@ -196,23 +221,24 @@ class Model(Resource):
         return [weight.index for weight in listed]
 
 
-def _budget(budget: int | None) -> int:
+def _budget(budget: Size | None) -> int:
     # To the library zero is no budget, and one byte is refused with the least that works.
     return 0 if budget is None else max(byte_count(budget, "budget"), 1)
 
 
-def _offset(offset: int | None) -> int:
+def _offset(offset: Size | None) -> int:
     return _abi.ANY_OFFSET if offset is None else byte_count(offset, "offset")
 
 
 def _describe(source: HostSource | FileSource) -> _abi.Source:
     described = _abi.Source(ctypes.sizeof(_abi.Source))
     if isinstance(source, HostSource):
-        described.host = byte_count(source.address, "address")
+        described.host = address_number(source.address)
         described.flags = 0 if source.may_lock else _abi.SOURCE_NEVER_LOCK
     elif isinstance(source, FileSource):
         described.path = c_string(os.fspath(source.path), "path")
         described.file_offset = byte_count(source.offset, "offset")
     else:
         raise TypeError(f"a source must be a HostSource or a FileSource, not {source!r}")
+    described.flags |= _abi.SOURCE_COPY if source.copy else 0
     return described

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from ctypes import c_size_t, c_uint64, c_void_p
 
 from . import _abi, _page_out, _stats
-from ._arguments import Stream, byte_count, byte_range, c_string, device_number, invalid, stream_handle
+from ._arguments import Size, Stream, byte_count, byte_range, c_string, device_number, invalid, stream_handle
 from ._library import check, failure, library
 from ._resource import Resource, destroy_postponed
 from ._stats import RegionStats
@@ -36,10 +36,10 @@ class Region(Resource):
 
     def __init__(
         self,
-        size: int,
+        size: Size,
         *,
         device: int = 0,
-        page_size: int | None = None,
+        page_size: Size | None = None,
         page_out: Callable[[int, int], object] | None = None,
         page_out_in_hooks: bool = False,
         name: str | None = None,
@@ -79,7 +79,7 @@ class Region(Resource):
     def page_size(self) -> int:
         return self._layout.page_size
 
-    def fault(self, offset: int, size: int) -> int | None:
+    def fault(self, offset: Size, size: Size) -> int | None:
         """Backs and pins a range, and returns its signature. Upload unless that equals the one from the last upload.
 
         `None` is a miss: there was no room and nothing is pinned, so use a temporary buffer.
@@ -90,7 +90,7 @@ class Region(Resource):
             raise failure(code)
         return signature.value or None
 
-    def unpin(self, offset: int, size: int, *streams: Stream) -> None:
+    def unpin(self, offset: Size, size: Size, *streams: Stream) -> None:
         """Drops the pin of one fault of exactly this range. Its work need only be queued, on `streams`.
 
         With no stream, eviction waits for all the work queued on the device so far.
@@ -104,12 +104,12 @@ class Region(Resource):
         if code := self._library.vramp_region_unpin(self._handle, offset, size, handles, len(streams)):
             raise failure(code)
 
-    def pinned(self, offset: int, size: int, *streams: Stream) -> AbstractContextManager[int | None]:
+    def pinned(self, offset: Size, size: Size, *streams: Stream) -> AbstractContextManager[int | None]:
         """Faults for the length of a `with` block, which receives the signature, or `None` for a miss."""
         # Converted now, so that a bad stream cannot leave a pin behind.
         return _Pin(self, offset, size, tuple(map(stream_handle, streams)))
 
-    def invalidate(self, offset: int, size: int) -> None:
+    def invalidate(self, offset: Size, size: Size) -> None:
         """Changes the signature of a range and of those that share its pages, as after an upload that failed."""
         check(self._library.vramp_region_invalidate(self._handle, *byte_range(offset, size)))
 
@@ -121,15 +121,15 @@ class Region(Resource):
         """Makes the region the first to be evicted."""
         check(self._library.vramp_region_deprioritize(self._handle))
 
-    def set_watermark(self, offset: int) -> None:
+    def set_watermark(self, offset: Size) -> None:
         """Sets the offset above which faults miss, rounded up to a page, and evicts the unpinned pages above it."""
         check(self._library.vramp_region_set_watermark(self._handle, byte_count(offset, "offset")))
 
-    def set_floor(self, offset: int) -> None:
+    def set_floor(self, offset: Size) -> None:
         """Sets the offset below which pressure evicts nothing, rounded up to a page."""
         check(self._library.vramp_region_set_floor(self._handle, byte_count(offset, "offset")))
 
-    def evict(self, size: int | None = None) -> int:
+    def evict(self, size: Size | None = None) -> int:
         """Evicts at least `size` bytes from the top, or all, as far as pins and the floor allow. Returns how many."""
         wanted, evicted = self.page_size * self._page_count() if size is None else byte_count(size, "size"), c_size_t()
         check(self._library.vramp_region_evict(self._handle, wanted, evicted))
@@ -144,7 +144,7 @@ class Region(Resource):
         check(self._library.vramp_region_pages(self._handle, flags, len(flags)))
         return list(map(PageFlags, bytes(flags)))
 
-    def view(self, offset: int = 0, size: int | None = None) -> DeviceView:
+    def view(self, offset: Size = 0, size: Size | None = None) -> DeviceView:
         """A range for an array library to wrap, by default up to the end. Wrap and use it only while it is pinned."""
         return view_within(self, self.base, self.size, offset, size)
 
@@ -155,7 +155,7 @@ class Region(Resource):
 class _Pin:
     __slots__ = ("_offset", "_region", "_signature", "_size", "_streams")
 
-    def __init__(self, region: Region, offset: int, size: int, streams: tuple[int, ...]) -> None:
+    def __init__(self, region: Region, offset: Size, size: Size, streams: tuple[int, ...]) -> None:
         self._region, self._offset, self._size, self._streams = region, offset, size, streams
 
     def __enter__(self) -> int | None:

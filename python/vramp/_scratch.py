@@ -2,7 +2,7 @@
 
 from ctypes import c_size_t, c_uint64, c_void_p
 
-from ._arguments import byte_count, device_number
+from ._arguments import Size, byte_count, device_number
 from ._library import check, library
 from ._resource import Resource
 from ._view import DeviceView, view_within
@@ -11,7 +11,7 @@ from ._view import DeviceView, view_within
 class ScratchBuffer(Resource):
     """A buffer that grows up to `capacity` at a fixed address, and is never evicted. It starts with no memory."""
 
-    def __init__(self, capacity: int, *, device: int = 0) -> None:
+    def __init__(self, capacity: Size, *, device: int = 0) -> None:
         self._capacity, self._device = byte_count(capacity, "capacity"), device_number(device)
         handle, base = c_void_p(), c_uint64()
         check(library().vramp_scratch_create(self._device, self._capacity, handle, base))
@@ -36,12 +36,12 @@ class ScratchBuffer(Resource):
         """The bytes that are backed now."""
         return self.grow(0)
 
-    def grow(self, size: int) -> int:
+    def grow(self, size: Size) -> int:
         """Backs at least the first `size` bytes, evicting weights if it must. Returns how many are backed."""
         backed = c_size_t()
         check(library().vramp_scratch_grow(self._handle, byte_count(size, "size"), backed))
         return backed.value
 
-    def view(self, offset: int = 0, size: int | None = None) -> DeviceView:
+    def view(self, offset: Size = 0, size: Size | None = None) -> DeviceView:
         """A backed range for an array library to wrap, by default up to the last backed byte."""
         return view_within(self, self.base, self.size, offset, size)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from ctypes import c_bool, c_int, c_ssize_t, c_uint64, c_void_p, py_object, pythonapi
 from typing import TYPE_CHECKING
 
-from ._arguments import Stream, byte_count, descriptor_number, invalid, stream_handle
+from ._arguments import Size, Stream, address_number, byte_count, descriptor_number, invalid, stream_handle
 from ._library import check, library
 from ._resource import Resource
 
@@ -32,7 +32,7 @@ class _Buffer(ctypes.Structure):
 
 
 @contextlib.contextmanager
-def _borrowed(data: ReadableBuffer, name: str, *, writable: bool) -> Iterator[_Buffer]:
+def borrowed(data: ReadableBuffer, name: str, *, writable: bool) -> Iterator[_Buffer]:
     with memoryview(data) as view:
         if not view.c_contiguous:
             raise invalid(f"`{name}` is not contiguous")
@@ -47,7 +47,7 @@ def _borrowed(data: ReadableBuffer, name: str, *, writable: bool) -> Iterator[_B
 
 
 def address_of(data: ReadableBuffer) -> int:
-    with _borrowed(data, "data", writable=False) as buffer:
+    with borrowed(data, "data", writable=False) as buffer:
         return int(buffer.address or 0)
 
 
@@ -63,60 +63,58 @@ def upload(address: int, data: ReadableBuffer, *, stream: Stream = 0) -> None:
 
     The buffer has been read on return, unless it is page-locked: then it must stay as it is until the copy is done.
     """
-    with _borrowed(data, "data", writable=False) as buffer:
-        check(
-            library().vramp_upload(byte_count(address, "address"), buffer.address, buffer.size, stream_handle(stream))
-        )
+    with borrowed(data, "data", writable=False) as buffer:
+        check(library().vramp_upload(address_number(address), buffer.address, buffer.size, stream_handle(stream)))
 
 
 def download(into: WriteableBuffer, address: int, *, stream: Stream = 0) -> None:
     """Fills a contiguous buffer from a device address, after the stream's earlier work. Returns when it is full."""
-    address, handle = byte_count(address, "address"), stream_handle(stream)
-    with _borrowed(into, "into", writable=True) as buffer:
+    address, handle = address_number(address), stream_handle(stream)
+    with borrowed(into, "into", writable=True) as buffer:
         check(library().vramp_download(buffer.address, address, buffer.size, handle))
 
 
-def download_to_file(path: StrOrBytesPath, address: int, size: int, *, offset: int = 0, stream: Stream = 0) -> None:
+def download_to_file(path: StrOrBytesPath, address: int, size: Size, *, offset: Size = 0, stream: Stream = 0) -> None:
     """Writes device memory at `offset` in a file, which is created if it is missing. Returns when it is written."""
-    numbers = byte_count(offset, "offset"), byte_count(address, "address"), byte_count(size, "size")
+    numbers = byte_count(offset, "offset"), address_number(address), byte_count(size, "size")
     check(library().vramp_download_to_file(_c_path(path), *numbers, stream_handle(stream)))
 
 
 def compare(address: int, data: ReadableBuffer, *, stream: Stream = 0) -> bool:
     """Whether the device holds the bytes of a contiguous buffer after the stream's earlier work."""
-    address, handle, equal = byte_count(address, "address"), stream_handle(stream), c_bool()
-    with _borrowed(data, "data", writable=False) as buffer:
+    address, handle, equal = address_number(address), stream_handle(stream), c_bool()
+    with borrowed(data, "data", writable=False) as buffer:
         check(library().vramp_compare(address, buffer.address, buffer.size, handle, equal))
     return equal.value
 
 
-def read_descriptor(file: FileDescriptorLike, into: WriteableBuffer, *, offset: int = 0) -> None:
+def read_descriptor(file: FileDescriptorLike, into: WriteableBuffer, *, offset: Size = 0) -> None:
     """Fills a contiguous buffer from an open file, with several threads. The file's position is left alone."""
     place = descriptor_number(file), byte_count(offset, "offset")
-    with _borrowed(into, "into", writable=True) as buffer:
+    with borrowed(into, "into", writable=True) as buffer:
         check(library().vramp_descriptor_read(*place, buffer.size, buffer.address))
 
 
-def write_descriptor(file: FileDescriptorLike, data: ReadableBuffer, *, offset: int = 0) -> None:
+def write_descriptor(file: FileDescriptorLike, data: ReadableBuffer, *, offset: Size = 0) -> None:
     """Writes a contiguous buffer to an open file. The file's position is left alone."""
     place = descriptor_number(file), byte_count(offset, "offset")
-    with _borrowed(data, "data", writable=False) as buffer:
+    with borrowed(data, "data", writable=False) as buffer:
         check(library().vramp_descriptor_write(*place, buffer.size, buffer.address))
 
 
 def upload_from_descriptor(
-    file: FileDescriptorLike, address: int, size: int, *, offset: int = 0, stream: Stream = 0
+    file: FileDescriptorLike, address: int, size: Size, *, offset: Size = 0, stream: Stream = 0
 ) -> None:
     """Reads a range of an open file, and queues its copy to a device address. None of the file is page-locked."""
-    numbers = byte_count(offset, "offset"), byte_count(size, "size"), byte_count(address, "address")
+    numbers = byte_count(offset, "offset"), byte_count(size, "size"), address_number(address)
     check(library().vramp_descriptor_upload(descriptor_number(file), *numbers, stream_handle(stream)))
 
 
 def download_to_descriptor(
-    file: FileDescriptorLike, address: int, size: int, *, offset: int = 0, stream: Stream = 0
+    file: FileDescriptorLike, address: int, size: Size, *, offset: Size = 0, stream: Stream = 0
 ) -> None:
     """Like `download_to_file`, for an open file."""
-    numbers = byte_count(offset, "offset"), byte_count(size, "size"), byte_count(address, "address")
+    numbers = byte_count(offset, "offset"), byte_count(size, "size"), address_number(address)
     check(library().vramp_descriptor_download(descriptor_number(file), *numbers, stream_handle(stream)))
 
 
@@ -139,11 +137,11 @@ class File(Resource):
         """The file's length when it was opened."""
         return self._size
 
-    def upload(self, address: int, *, offset: int = 0, size: int | None = None, stream: Stream = 0) -> None:
+    def upload(self, address: int, *, offset: Size = 0, size: Size | None = None, stream: Stream = 0) -> None:
         """Queues a copy of a range of the file, by default up to its end, to a device address."""
         offset = byte_count(offset, "offset")
         size = max(self.size - offset, 0) if size is None else byte_count(size, "size")
-        address = byte_count(address, "address")
+        address = address_number(address)
         check(library().vramp_file_upload(self._handle, offset, size, address, stream_handle(stream)))
 
     def verify(self) -> None:

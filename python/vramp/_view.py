@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ._arguments import byte_range, invalid
+from ._arguments import Size, byte_range, invalid
 from ._errors import Error, ErrorCode
 from ._resource import Resource
 
@@ -24,7 +24,7 @@ class DeviceView:
         return {"version": 3, "shape": (self.size,), "strides": None, "typestr": "|u1", "data": (self.address, False)}
 
 
-def view_within(owner: Resource, base: int, limit: int, offset: int, size: int | None) -> DeviceView:
+def view_within(owner: Resource, base: int, limit: int, offset: Size, size: Size | None) -> DeviceView:
     if owner.closed:
         raise Error(ErrorCode.INVALID_HANDLE, f"the {type(owner).__name__} is closed")
     offset, length = byte_range(offset, 0 if size is None else size)

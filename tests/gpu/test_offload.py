@@ -22,6 +22,9 @@ PROCESSES = [
     ],
     ["generating_while_the_cache_grows"],
     ["compiled"],
+    ["merging_an_adapter", "memory_that_pytorch_only_caches"],
+    ["threads_with_a_stream_each"],
+    ["a_published_checkpoint_under_half_its_size"],
 ]
 SUITES = sorted(path.name for path in (ROOT / "tests" / "torch").glob("test_offload_*.py"))
 VARIABLES = {
@@ -39,7 +42,7 @@ def started():
         for checks in PROCESSES:
             futures |= dict.fromkeys(checks, threads.submit(result, program("torch_offload", *checks), **VARIABLES))
         for suite in SUITES:
-            command = [sys.executable, "-m", "pytest", "-q", "--tb=short", ROOT / "tests" / "torch" / suite]
+            command = [sys.executable, "-m", "pytest", "-q", "-rs", "--tb=short", ROOT / "tests" / "torch" / suite]
             futures[suite] = threads.submit(run, *command, VRAMP_TEST_DRIVER="real", **VARIABLES)
         yield futures
 
@@ -55,3 +58,8 @@ def test_the_cpu_suite_passes_on_the_gpu(started, suite):
     finished = started[suite].result()
     if finished.returncode:
         pytest.fail(finished.stdout + finished.stderr, pytrace=False)
+
+
+def test_threads_share_a_model_with_the_stream_ordered_allocator():
+    check, backend = "threads_with_a_stream_each", {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
+    assert result(program("torch_offload", check), **VARIABLES, **backend) == {check: None}

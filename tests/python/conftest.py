@@ -1,4 +1,3 @@
-import ctypes
 import gc
 import os
 import sys
@@ -18,16 +17,7 @@ def pytest_sessionstart():
 
 @pytest.fixture(scope="session")
 def attached(tmp_path_factory):
-    """Attaches vramp to this very process, on two simulated devices of which the second has no context."""
-    import simulated
-
-    import vramp
-
-    settings = support.environment(VRAMP_LIBRARY=support.LIBRARY, VRAMP_SIM_DEVICES=f"{4 * support.GIB},{support.GIB}")
-    with mock.patch.dict(os.environ, settings, clear=True):
-        ctypes.CDLL(str(support.as_driver(support.SIMULATOR, tmp_path_factory.mktemp("driver"))))
-        vramp.init()
-        return simulated.start()
+    return support.attach(tmp_path_factory.mktemp("driver"), 4 * support.GIB, support.GIB)
 
 
 @pytest.fixture

@@ -1,12 +1,15 @@
 """Where the built files are, and ways to run programs on them."""
 
 import contextlib
+import ctypes
+import importlib
 import os
 import shutil
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -69,6 +72,20 @@ def tool(name):
     return shutil.which(name) or pytest.skip(f"{name} is not installed")
 
 
+def unavailable(reason):
+    """CI has every package and model, so that nothing is skipped there unseen."""
+    if os.environ.get("CI"):
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason, allow_module_level=True)
+
+
+def required(module):
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        unavailable(f"{module} cannot be imported: {error}")
+
+
 def compile_c(source, program, *options):
     libraries = [f"-L{BUILD}", f"-Wl,-rpath,{BUILD}", "-lvramp", "-ldl"]
     strict = ["-std=c11", "-Wall", "-Wextra", "-Werror"]
@@ -88,6 +105,19 @@ def as_driver(simulator, folder):
     cuda, hip = ("nvcuda.dll", "amdhip64_7.dll") if WINDOWS else ("libcuda.so.1", "libamdhip64.so.7")
     folder.mkdir(parents=True, exist_ok=True)
     return Path(shutil.copy(simulator, folder / (hip if simulator == HIP_SIMULATOR else cuda)))
+
+
+def attach(folder, *device_sizes):
+    """Attaches vramp to this very process, on simulated devices of which only the first has a context."""
+    import simulated
+
+    import vramp
+
+    settings = environment(VRAMP_LIBRARY=LIBRARY, VRAMP_SIM_DEVICES=",".join(map(str, device_sizes)))
+    with mock.patch.dict(os.environ, settings, clear=True):
+        ctypes.CDLL(str(as_driver(SIMULATOR, folder)))
+        vramp.init()
+        return simulated.start()
 
 
 def install(folder, *files):

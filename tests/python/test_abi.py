@@ -52,7 +52,13 @@ def test_constants_have_the_headers_values(tmp_path):
     expected |= {f"VRAMP_PAGE_{flag.name}": flag for flag in vramp.PageFlags}
     expected |= {
         f"VRAMP_{name}": getattr(_abi, name)
-        for name in ("GRAPH_STRICT", "GRAPH_SERIAL_CAPTURES", "REGION_PAGE_OUT_IN_HOOKS", "SOURCE_NEVER_LOCK")
+        for name in (
+            "GRAPH_STRICT",
+            "GRAPH_SERIAL_CAPTURES",
+            "REGION_PAGE_OUT_IN_HOOKS",
+            "SOURCE_NEVER_LOCK",
+            "SOURCE_COPY",
+        )
     }
     assert according_to_c(expected, tmp_path) == expected
 

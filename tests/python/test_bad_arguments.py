@@ -83,7 +83,7 @@ SOURCE = parameter(
         *wrong_sizes(_abi.Source),
         sized(_abi.Source),
         sized(_abi.Source, host=8, path=b"both"),
-        sized(_abi.Source, host=8, flags=2),
+        sized(_abi.Source, host=8, flags=4),
     ],
     FILE=[sized(_abi.Source, path=b"/no/such/file")],
     UNSUPPORTED=[from_the_future(_abi.Source)],
@@ -244,6 +244,14 @@ CASES = {
         "offset": WEIGHT_OFFSET,
         "address": optional(c_uint64),
     },
+    "vramp_model_undeclare": {"model": MODEL, "weight": parameter(1, INVALID_ARGUMENT=[0, 2, HUGE])},
+    "vramp_model_read": {
+        "model": MODEL,
+        "weight": parameter(1, INVALID_ARGUMENT=[2, HUGE], OK=[0]),
+        "offset": parameter(0, INVALID_ARGUMENT=[MIB, HUGE]),
+        "size": parameter(4, INVALID_ARGUMENT=[HUGE], OK=[0]),
+        "to": required(c_uint8),
+    },
     "vramp_model_set_order": {
         "model": MODEL,
         "weights": WEIGHTS,
@@ -287,6 +295,10 @@ CASES = {
             UNSUPPORTED=[from_the_future(_abi.Settings)],
             OK=[None],
         )
+    },
+    "vramp_parse_size": {
+        "size": parameter(b"6G", INVALID_ARGUMENT=[None, b"50%", b"6", *BAD_AMOUNTS], OK=[b" 1.5 gib "]),
+        "bytes": required(c_size_t),
     },
     "vramp_stats": {"device": parameter(0, INVALID_ARGUMENT=NO_SUCH_DEVICES), "stats": statistics(vramp.Stats)},
     "vramp_region_create": {

@@ -3,6 +3,7 @@
 import copy
 
 import torch
+from support import raises
 from torch import nn
 
 import vramp.torch
@@ -64,3 +65,31 @@ def fingerprint(model):
     """It changes if anything in the model is replaced or moved."""
     tensors = [(id(tensor), tensor.device, tensor.dtype) for tensor in (*model.parameters(), *model.buffers())]
     return tensors, [(sorted(vars(module)), len(module._state_dict_hooks)) for module in model.modules()]
+
+
+def stack(seed=0, layers=6, width=1024, scale=1):
+    """By default 24 MiB. The same seed gives the same model, so a second one serves as the reference."""
+    torch.manual_seed(seed)
+    model = nn.Sequential(*(nn.Linear(width, width) for _ in range(layers)))
+    for parameter in model.parameters():
+        parameter.data.mul_(scale)
+    return model
+
+
+def empty_stack():
+    with vramp.torch.meta_parameters():
+        return stack()
+
+
+@torch.no_grad()
+def differing_layers(model, reference, device):
+    """Over two passes, so that whatever streams has been copied again."""
+    x, pairs = torch.ones(1, model[0].in_features, device=device), list(enumerate(zip(model, reference.to(device))))
+    return [index for index, (layer, other) in pairs * 2 if not same(layer(x), other(x))]
+
+
+def assert_nothing_is_held(model):
+    for weight in (parameter._weight for parameter in model.parameters() if is_streamed(parameter)):
+        if weight.declared is not None:
+            with raises("NOT_PINNED"):
+                weight.release(weight.backend.stream())

@@ -1,17 +1,15 @@
 """Models on the meta device, with their weights in safetensors files."""
 
 import json
-import os
 
 import pytest
 import torch
 from small_models import Mixed, fingerprint, offload, same, same_state, tokens
-from strict_fake import FakeStore
-from support import raises
+from support import raises, required
 
 import vramp.torch
 
-save_file = pytest.importorskip("safetensors.torch").save_file
+save_file = required("safetensors.torch").save_file
 
 
 @pytest.fixture
@@ -103,24 +101,24 @@ def test_an_unknown_type_matters_only_if_the_model_has_the_key(device, path):
     assert_refused(torch.nn.Linear(1, 1), "UNSUPPORTED", "`bias` in .*model.safetensors has the type F4", weights=path)
 
 
-def test_a_file_replaced_after_its_header_was_read(fake, state, path, monkeypatch):
-    model, declare = empty(), FakeStore.declare
+def test_a_file_replaced_after_its_header_was_read(device, state, path, monkeypatch):
+    model, declare = empty(), vramp.Model.declare
 
     def replace_then_declare(store, size, source):
-        if len(store.weights) == 3:
+        if store.stats().weights == 3:
             save_file(state | {"a": torch.ones(9)}, path.with_name("new"))
             path.with_name("new").replace(path)
         return declare(store, size, source)
 
-    monkeypatch.setattr(FakeStore, "declare", replace_then_declare)
+    monkeypatch.setattr(vramp.Model, "declare", replace_then_declare)
     # Reading a small tensor afterwards would notice the change.
     del model.norm, model.conv.bias
     assert_refused(model, "FILE", "has changed", weights=path)
 
 
-def test_streamed_weights_come_straight_from_the_file(fake, path):
-    offload(empty(), weights=path)
-    assert [type(weight.source) for weight in fake.stores[0].weights] == [vramp.FileSource] * 4
+def test_streamed_weights_come_straight_from_the_file(device, path):
+    model = offload(empty(), weights=path)
+    assert model.state_dict() and vramp.torch.estimate(model).host_bytes == 0
 
 
 def test_writes_and_restoring_leave_the_file_alone(device, original, path):
@@ -135,7 +133,7 @@ def test_writes_and_restoring_leave_the_file_alone(device, original, path):
 
 def test_renamed_keys(device, original, state, path):
     save_file({f"net.{key}": value for key, value in state.items()}, path)
-    assert_refused(empty(), "INVALID_ARGUMENT", "the file `net.*rename=", weights=path)
+    assert_refused(empty(), "INVALID_ARGUMENT", "has `net.*to spare.*rename=", weights=path)
     assert_same_model(offload(empty(), weights=path, rename="net.{}".format), original, device)
 
 
@@ -148,13 +146,13 @@ def test_another_dtype_is_converted_with_a_warning(device, original, path):
 def test_a_meta_buffer_that_the_file_lacks(device, path):
     with torch.device("meta"):
         model = Mixed()
-    assert_refused(model, "INVALID_ARGUMENT", "`scale` is on the meta device.*meta_parameters", weights=path)
+    assert_refused(model, "INVALID_ARGUMENT", "lacks `scale`.*meta_parameters", weights=path)
 
 
 @pytest.mark.parametrize(
     "value, code, message",
     [
-        (None, "INVALID_ARGUMENT", "`hidden.weight` is on the meta device and not in"),
+        (None, "INVALID_ARGUMENT", "lacks `hidden.weight`"),
         (torch.ones(32, 33), "INVALID_ARGUMENT", r"has \(32, 33\)"),
         (torch.ones(32, 32, dtype=torch.int8), "UNSUPPORTED", "int8, which cannot be converted"),
     ],
@@ -196,31 +194,22 @@ def test_a_damaged_file_is_named(path, content, message):
     assert_refused(empty(), "FILE", f"model.safetensors: .*{message}", weights=path)
 
 
-@pytest.mark.parametrize("was_mapped", [False, True])
-def test_a_file_cut_short_is_never_mapped(fake, path, was_mapped):
-    model = offload(empty(), weights=path)
-    if was_mapped:
-        model.state_dict()
-    os.truncate(path, 100)
-    before = fingerprint(model)
-    for use in (model.state_dict, lambda: vramp.torch.restore(model)):
-        with raises("FILE", "has changed"):
-            use()
-    assert fingerprint(model) == before
+@pytest.mark.parametrize("key", ["hidden.weight", "hidden.bias", "shift"])
+def test_a_tensor_that_the_file_lacks_keeps_its_value_only_on_request(device, original, state, path, key):
+    save_file({name: value for name, value in state.items() if name != key}, path)
+    model = Mixed()
+    assert_refused(model, "INVALID_ARGUMENT", f"lacks `{key}`.*`from_pretrained`", weights=path)
+    original.state_dict()[key].copy_(model.state_dict()[key])
+    assert_same_model(offload(model, weights=path, rename=lambda name: None if name == key else name), original, device)
 
 
-def test_a_mapping_that_was_written_never_becomes_a_source(fake, original, path):
-    model = offload(empty(), weights=path)
-    mapped = model.state_dict()
-    mapped["hidden.weight"][0].add_(1)
-    expected = model.hidden.weight.clone()
-    # The library reads a host source with the CPU, which is a bus error once the file is shorter.
-    assert fake.stores[0].weights[1].source.address != mapped["hidden.weight"].data_ptr()
-    mapped["conv.weight"].add_(1)
-    os.truncate(path, 100)
-    assert same(model.hidden.weight.clone(), expected)
-    with raises("FILE", "has changed"):
-        model.conv.weight.clone()
+def test_tied_names_must_agree_in_the_file(device, original, state, path):
+    save_file(state | {"embed.weight": state["head.weight"].clone()}, path)
+    assert_same_model(offload(empty(), weights=path), original, device)
+    other = state["head.weight"].clone()
+    other[-1, -1] += 1
+    save_file(state | {"embed.weight": other}, path)
+    assert_refused(empty(), "INVALID_ARGUMENT", "`embed.weight`, `head.weight` are tied", weights=path)
 
 
 def test_two_parameters_with_one_key_stay_apart(device, path):

@@ -66,27 +66,11 @@ def test_views_stay_guarded_and_copies_are_ordinary(device, mode):
         assert [name for name, made in copies.items() if not same(made, COPIES[name](resident.weight))] == []
 
 
-def test_views_and_shapes_acquire_nothing(fake):
+def test_views_and_shapes_acquire_nothing(device):
     model = offload(nn.Linear(WIDTH, WIDTH))
     assert torch.zeros_like(model.weight.t()[2:].detach()).shape == (WIDTH - 2, WIDTH)
     assert "weight" in repr(model.weight) and model.state_dict()
-    assert fake.stores[0].steps == []
-
-
-def test_a_failed_operation_releases_its_weights(fake):
-    model = offload(Mixed())
-    for failing in (model.hidden, model.conv, lambda x: torch.cat([model.hidden.weight, model.conv.weight, x])):
-        with torch.no_grad(), pytest.raises(RuntimeError):
-            failing(torch.zeros(1, 5, 5))
-    assert fake.stores[0].steps and fake.stores[0].held() == 0
-
-
-def test_a_budget_below_one_operation_names_the_weight(fake):
-    model = offload(Mixed())
-    vramp.torch.set_budget(model, 2 * model.hidden.weight.nbytes)
-    with raises("OUT_OF_MEMORY", "never_called.weight"):
-        torch.cat([model.hidden.weight, model.never_called.weight])
-    assert fake.stores[0].held() == 0
+    assert vramp.torch.stats(model).acquires == 0
 
 
 @pytest.mark.parametrize(
@@ -199,12 +183,12 @@ def test_a_write_through_the_state_dict_is_followed(device):
         lambda model: model.hidden.weight.detach().t_(),
         lambda model: model.hidden.weight.detach().resize_(3),
         lambda model: model.shift.clone().set_(model.hidden.weight.detach()),
-        lambda model: setattr(model.hidden.weight, "data", model.hidden.weight * 2),
-        lambda model: model.half(),
-        lambda model: model.to("meta"),
-        lambda model: nn.Sequential(model.conv).double(),
+        lambda model: int(model.hidden.weight.untyped_storage().data_ptr()),
+        lambda model: setattr(model.hidden.weight, "data", model.hidden.weight.detach().to_sparse()),
+        lambda model: torch.add(model.shift, 1, out=model.hidden.weight.detach()),
     ],
 )
+@pytest.mark.filterwarnings("ignore:An output with")
 def test_what_cannot_work_is_refused_and_changes_nothing(device, misuse):
     model, resident = pair(Mixed(), device)
     before, x = fingerprint(model), tokens(device)
@@ -262,7 +246,11 @@ def test_compiled_models(device, compile_first):
 
 def test_native_code_cannot_reach_a_weights_memory(device):
     weight = offload(Mixed()).hidden.weight.detach()
-    for reach in (torch.Tensor.data_ptr, lambda tensor: tensor.untyped_storage().data_ptr(), torch.to_dlpack):
+    for reach in (
+        torch.Tensor.data_ptr,
+        lambda tensor: torch.Tensor.untyped_storage(tensor).data_ptr(),
+        torch.to_dlpack,
+    ):
         with pytest.raises(RuntimeError, match="weight` is offloaded"):
             reach(weight)
 

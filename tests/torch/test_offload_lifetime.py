@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from small_models import SMALLEST_STREAMED, Mixed, fingerprint, is_streamed, offload, pair, same, same_state, tokens
+from small_models import Mixed, fingerprint, is_streamed, offload, pair, same, same_state, stack, tokens
 from support import raises
 from torch import nn
 
@@ -27,8 +27,7 @@ def test_restoring_gives_the_ordinary_model_back(device):
     assert {type(parameter) for parameter in model.parameters()} == {nn.Parameter}
     x = tokens("cpu")
     assert model.head.weight is model.embed.weight and same(model(x), original(x))
-    with raises("INVALID_HANDLE"):
-        stray.sum()
+    assert same(stray, original.hidden.weight)
     assert same(offload(model)(x.to(device)), original.to(device)(x.to(device)))
 
 
@@ -69,13 +68,21 @@ def test_a_model_with_nothing_to_stream(device):
     assert same(model(x), resident(x)) and vramp.torch.restore(model).weight.is_cpu
 
 
-def test_a_dropped_model_is_collected(device):
-    model = offload(Mixed())
-    weight = weakref.ref(model.hidden.weight._weight)
-    del model
+def test_a_deleted_model_is_freed_with_no_collection(device):
+    with torch.no_grad():
+        offload(Mixed())(tokens(device))
     gc.collect()
-    gc.collect()
-    assert weight() is None
+    gc.disable()
+    try:
+        before, model = vramp.stats(), offload(Mixed())
+        model(tokens(device)).sum().backward()
+        model.hidden.double().weight.data.add_(1)
+        alive = weakref.ref(model), weakref.ref(model.hidden.weight._weight.store)
+        del model
+        assert [reference() for reference in alive] == [None, None]
+        assert vramp.stats().weight_bytes == before.weight_bytes
+    finally:
+        gc.enable()
 
 
 def test_keep(device):
@@ -84,11 +91,11 @@ def test_keep(device):
     assert streamed == ["hidden.weight", "never_called.weight"]
 
 
-def test_a_budget_means_the_same_to_estimate_as_to_offload(fake):
-    model = Mixed()
-    estimate = vramp.torch.estimate(model, 20_000, keep=["hidden"], smallest_streamed=SMALLEST_STREAMED)
-    offload(model, budget=20_000, keep=["hidden"])
-    assert estimate.resident_bytes == vramp.torch.stats(model).resident_bytes
+def test_a_budget_means_the_same_to_estimate_as_to_offload(device):
+    model = stack()
+    estimate = vramp.torch.estimate(model, "12M", keep=["0"], smallest_streamed="1 MiB")
+    stats = vramp.torch.stats(vramp.torch.offload(model, budget=12 << 20, keep=["0"]))
+    assert estimate.streamed_bytes == stats.streamed_bytes > 0
 
 
 class Packed(nn.Parameter):
@@ -101,27 +108,35 @@ class Packed(nn.Parameter):
         (lambda: nn.ParameterList([Packed(torch.ones(4))]), {}, "UNSUPPORTED", "extra.0` is a Packed"),
         (lambda: nn.ParameterList([torch.eye(4).to_sparse()]), {}, "UNSUPPORTED", "sparse"),
         (lambda: nn.LazyLinear(4), {}, "UNSUPPORTED", "UninitializedParameter"),
-        (lambda: nn.Linear(4, 4, device="meta"), {}, "INVALID_ARGUMENT", "extra.weight` and 1 more .* `weights=`"),
+        (
+            lambda: nn.Linear(4, 4, device="meta"),
+            {},
+            "INVALID_ARGUMENT",
+            "`extra.weight`, `extra.bias`; pass `weights=`",
+        ),
         (lambda: offload(Mixed()), {}, "INVALID_ARGUMENT", "already offloaded"),
         (nn.Identity, {"keep": ["hid"]}, "INVALID_ARGUMENT", "`hid`"),
         (nn.Identity, {"budget": 1000}, "OUT_OF_MEMORY", "budget"),
+        (nn.Identity, {"budget": "6"}, "INVALID_ARGUMENT", "`budget`: .* did you mean 6G"),
     ],
 )
 def test_a_refusal_leaves_the_model_as_it_was(device, extra, options, code, message):
     model = Mixed()
     model.extra = extra()
-    before = fingerprint(model)
+    before, values = fingerprint(model), model.hidden.weight.clone()
     with raises(code, message):
         offload(model, **options)
-    assert fingerprint(model) == before
+    assert fingerprint(model) == before and type(model.hidden.weight) is nn.Parameter
+    assert same(model.hidden.weight, values)
 
 
-def test_one_bad_component_leaves_a_whole_pipeline_as_it_was(fake):
-    small, large = nn.Linear(32, 32), nn.Linear(64, 64)
-    before = fingerprint(small)
+def test_one_bad_component_leaves_a_whole_pipeline_as_it_was(device):
+    small, large = stack(width=512), stack(width=2048, layers=1)
+    before, books = fingerprint(small), vramp.stats()
     with raises("OUT_OF_MEMORY"):
-        offload(SimpleNamespace(components={"small": small, "large": large}), budget=small.weight.nbytes)
-    assert fingerprint(small) == before and [store.closed for store in fake.stores] == [True, True]
+        offload(SimpleNamespace(components={"small": small, "large": large}), budget="4M")
+    assert fingerprint(small) == before and same_state(small.state_dict(), stack(width=512).state_dict())
+    assert not any(map(is_streamed, small.parameters())) and vramp.stats().weight_bytes == books.weight_bytes
 
 
 def test_wrong_subjects_are_named():
@@ -139,6 +154,6 @@ def test_only_a_terminal_gets_a_progress_bar(monkeypatch, terminal):
     stderr.isatty = lambda: terminal
     monkeypatch.setattr("sys.stderr", stderr)
     monkeypatch.setattr(_progress, "QUIET_SECONDS", 0)
-    _progress.load(SimpleNamespace(load=lambda most=None: left.pop()), "Model", progress=True)
+    _progress.follow("Model", _progress.loading(SimpleNamespace(load=lambda most: left.pop())), wanted=True)
     drawn = stderr.getvalue()
     assert ("0.5/1.0 GiB" in drawn and drawn.endswith("#] 1.0/1.0 GiB\n")) if terminal else drawn == ""

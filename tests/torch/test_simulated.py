@@ -1,10 +1,9 @@
-import importlib.util
 import json
 import sys
 from pathlib import Path
 
 import pytest
-from support import run, simulated
+from support import required, run, simulated
 
 CHECKS = [
     "every_grad_mode",
@@ -13,14 +12,13 @@ CHECKS = [
     "backward_through_frozen_weights",
     "from_a_file_with_an_estimate",
     "a_model_that_fits_gives_way",
+    "merging_an_adapter",
 ]
-pytestmark = pytest.mark.skipif(
-    not all(map(importlib.util.find_spec, ("torch", "safetensors"))), reason="torch or safetensors is not installed"
-)
 
 
 @pytest.fixture(scope="module")
 def failures():
+    required("safetensors.torch")
     finished = run(*simulated(size="4G"), sys.executable, Path(__file__).with_name("on_simulator.py"), *CHECKS)
     assert finished.returncode == 0, finished.stderr
     return json.loads(finished.stdout.splitlines()[-1])

@@ -1,6 +1,6 @@
 """Runs PyTorch models on the GPU whatever their size, by streaming the weights that do not fit.
 
-Importing this package does not import PyTorch, so `vramp.init()` can still select its allocator afterwards.
+Importing this package does not import PyTorch, so its allocator can still be chosen afterwards.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import torch
 
     from .. import Estimate, ModelStats
+    from .._arguments import Size
 
 __all__ = ["estimate", "held", "meta_parameters", "offload", "restore", "set_budget", "stats"]
 
@@ -25,20 +26,21 @@ def offload(
     model: ModelOrPipeline,
     *,
     weights: str | os.PathLike[str] | None = None,
-    rename: Callable[[str], str] | None = None,
+    rename: Callable[[str], str | None] | None = None,
     device: torch.device | str | int | None = None,
-    budget: int | None = None,
+    budget: Size | None = None,
     keep: Collection[str] = (),
-    smallest_streamed: int = _SMALLEST_STREAMED,
+    smallest_streamed: Size = _SMALLEST_STREAMED,
     progress: bool = True,
 ) -> ModelOrPipeline:
-    """Makes an `nn.Module`, or each one of a diffusers pipeline, run on the GPU. It changes and returns `model`.
+    """Makes an `nn.Module`, or a transformers or diffusers pipeline, run on the GPU. It changes and returns `model`.
 
+    `budget` limits the device memory for the streamed parameters, as in "6G". For a model that RAM cannot hold,
     `weights` is a safetensors file, an index of shards, or a `save_pretrained` folder, and `rename` turns a name in
-    the model into the key there. `budget` limits the bytes of device memory for the streamed parameters.
+    the model into the key there, or into `None` for a tensor that keeps its value.
 
     Buffers, parameters under `smallest_streamed` bytes, and the parameters and submodules named in `keep` become
-    ordinary GPU tensors. If this raises, the model is as it was.
+    ordinary GPU tensors. If this raises, the model has the values and the device that it had.
     """
     from . import _offload
     from ._selection import Options
@@ -49,22 +51,22 @@ def offload(
 
 def restore(model: ModelOrPipeline) -> ModelOrPipeline:
     """Undoes `offload`: the model is an ordinary one on the CPU, with its present values."""
-    from . import _offload
+    from . import _offloaded
 
-    _offload.restore(model)
+    _offloaded.restore(model)
     return model
 
 
 def estimate(
     model: torch.nn.Module,
-    budget: int | None = None,
+    budget: Size | None = None,
     *,
     compute_seconds: float = 0.0,
     weights: str | os.PathLike[str] | None = None,
-    rename: Callable[[str], str] | None = None,
+    rename: Callable[[str], str | None] | None = None,
     device: torch.device | str | int | None = None,
     keep: Collection[str] = (),
-    smallest_streamed: int = _SMALLEST_STREAMED,
+    smallest_streamed: Size = _SMALLEST_STREAMED,
 ) -> Estimate:
     """What `offload` would keep and stream, and how long a pass would take. It loads and changes nothing.
 
@@ -79,23 +81,23 @@ def estimate(
 
 def stats(model: torch.nn.Module) -> ModelStats:
     """The figures of an offloaded model's streamed parameters."""
-    from ._offload import offloaded
+    from ._offloaded import store_of
 
-    return offloaded(model).store.stats()
+    return store_of(model).stats()
 
 
-def set_budget(model: torch.nn.Module, budget: int | None) -> None:
+def set_budget(model: torch.nn.Module, budget: Size | None) -> None:
     """Changes an offloaded model's budget. `None` is whatever the cap leaves."""
-    from ._offload import offloaded
+    from ._offloaded import store_of
 
-    offloaded(model).store.set_budget(budget)
+    store_of(model).set_budget(budget)
 
 
 def held(model: torch.nn.Module) -> AbstractContextManager[None]:
     """Keeps all of an offloaded model's weights on the GPU for a `with` block, as a CUDA graph needs."""
-    from ._offload import offloaded
+    from ._offloaded import held
 
-    return offloaded(model).passes.held()
+    return held(model)
 
 
 def meta_parameters() -> AbstractContextManager[None]:

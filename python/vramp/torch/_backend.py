@@ -8,7 +8,13 @@ from collections.abc import Callable
 import torch
 
 from .. import Model, Stats, Weight, stats
-from .._arguments import invalid
+from .._arguments import Size, invalid
+from ._errors import unsupported
+
+LOWEST_VERSION = "2.6"
+
+if torch.__version__ < LOWEST_VERSION:
+    raise unsupported(f"vramp.torch needs PyTorch {LOWEST_VERSION} or later, and this is {torch.__version__}")
 
 
 class Backend:
@@ -22,7 +28,12 @@ class Backend:
         # `torch.cuda.current_stream` builds an object, which costs more than an acquire.
         self.stream: Callable[[], int] = functools.partial(torch._C._cuda_getCurrentRawStream, self.device.index)
 
-    def open_store(self, capacity: int, budget: int | None, activation_bytes: int = 0, name: str = "") -> Model:
+    @property
+    def is_read_by_address(self) -> bool:
+        """Writers such as safetensors read a CPU tensor where it lies, and first copy any other to the CPU."""
+        return bool(self.device.type == "cpu")
+
+    def open_store(self, capacity: int, budget: Size | None, activation_bytes: int = 0, name: str = "") -> Model:
         return Model(capacity, device=self.device.index, budget=budget, activation_bytes=activation_bytes, name=name)
 
     def storage(self, weight: Weight) -> torch.UntypedStorage:
@@ -33,5 +44,9 @@ class Backend:
     def stats(self) -> Stats:
         return stats(self.device.index)
 
-    def free_bytes(self) -> int:
-        return int(torch.cuda.mem_get_info(self.device)[0])
+    def finish(self) -> None:
+        """Waits for the work on every stream."""
+        torch.get_device_module(self.device).synchronize(self.device)
+
+    def is_capturing(self) -> bool:
+        return bool(self.device.type == "cuda" and torch.cuda.is_current_stream_capturing())

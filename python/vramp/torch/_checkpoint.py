@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import operator
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from ._errors import unsupported
 # The format's own limit. An index is held to it too.
 LARGEST_HEADER = 100_000_000
 LENGTH_BYTES = 8
+COMPARED_AT_ONCE = 16 << 20
+VERSION = operator.attrgetter("st_ino", "st_size", "st_mtime_ns", "st_ctime_ns")
 DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -47,19 +50,20 @@ class Shard:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.size, *_ = self._identity = self._identify()
-        self._mapping: torch.UntypedStorage | None = None
-        self._mapped_offsets: set[int] = set()
+        self._status = self._look()
+        self.size = self._status.st_size
 
-    def _identify(self) -> tuple[int, int, int]:
+    def _look(self) -> os.stat_result:
         try:
-            status = self.path.stat()
+            return self.path.stat()
         except OSError as error:
             raise bad_file(self.path, error.strerror) from error
-        return status.st_size, status.st_mtime_ns, status.st_ino
+
+    def is_same_file(self, status: os.stat_result) -> bool:
+        return os.path.samestat(status, self._status)
 
     def check_unchanged(self) -> None:
-        if self._identify() != self._identity:
+        if VERSION(self._look()) != VERSION(self._status):
             raise bad_file(self.path, "the file has changed since it was opened")
 
     def read(self, offset: int, size: int) -> bytearray:
@@ -74,15 +78,6 @@ class Shard:
             raise bad_file(self.path, f"{error.strerror} at offset {offset}") from error
         self.check_unchanged()
         return content
-
-    def map(self, offset: int, size: int) -> torch.UntypedStorage:
-        """A copy-on-write mapping, which takes no memory beyond the page cache."""
-        self.check_unchanged()
-        # Two parameters with one key must not see each other's writes.
-        if self._mapping is None or offset in self._mapped_offsets:
-            self._mapping = torch.UntypedStorage.from_file(str(self.path), shared=False, nbytes=self.size)
-        self._mapped_offsets.add(offset)
-        return self._mapping[offset : offset + size]
 
 
 @dataclass(frozen=True)
@@ -105,11 +100,14 @@ class Entry:
             return torch.empty(self.shape, dtype=self.dtype, device="cpu")
         return torch.frombuffer(self.shard.read(self.offset, self.size), dtype=self.dtype).view(self.shape)
 
-    def map(self) -> torch.Tensor:
-        if self.offset % self.dtype.itemsize:
-            return self.read()  # CPU kernels need aligned elements.
-        storage = self.shard.map(self.offset, self.size)
-        return torch.empty(0, dtype=self.dtype, device="cpu").set_(storage, 0, self.shape)
+    def has_same_values(self, other: Entry) -> bool:
+        def piece(entry: Entry, start: int) -> bytearray:
+            return entry.shard.read(entry.offset + start, min(COMPARED_AT_ONCE, entry.size - start))
+
+        alike = (self.type_name, self.shape) == (other.type_name, other.shape)
+        return alike and all(
+            piece(self, start) == piece(other, start) for start in range(0, self.size, COMPARED_AT_ONCE)
+        )
 
 
 def read_entries(location: str | os.PathLike[str]) -> dict[str, Entry]:

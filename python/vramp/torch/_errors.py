@@ -1,6 +1,10 @@
 """The errors for what an offloaded model cannot do."""
 
+from collections.abc import Sequence
+
 from .. import Error, ErrorCode
+
+MOST_NAMED = 3
 
 
 def unsupported(message: str) -> Error:
@@ -11,3 +15,12 @@ def explained(error: Error, subject: str) -> Error:
     """A failed acquire, in PyTorch's terms."""
     hint = "; a CUDA graph needs `with vramp.torch.held(model)`" if error.code == ErrorCode.UNSUPPORTED else ""
     return Error(error.code, f"{subject}: {error.message}{hint}")
+
+
+def no_address(name: str) -> str:
+    return f"`{name}` is offloaded, so it has no lasting address; pass a `clone()`, or name it in `keep=`"
+
+
+def listed(names: Sequence[str]) -> str:
+    rest = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
+    return ", ".join(f"`{name}`" for name in names[:MOST_NAMED]) + rest

@@ -2,78 +2,58 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch._C import DispatchKey
 from torch._ops import OpOverload
 
-from ._errors import unsupported
-from ._weight import StreamedWeight, view_of
+from . import _holds, _loans
+from ._errors import no_address, unsupported
+from ._identity import at_once, become_plain
+from ._traits import Traits, traits_of
+from ._weight import OpaqueAddress, StreamedWeight, ordinary_weights, settle, view_of, weight_in, with_flags_of
 
-READS_NO_VALUES = {
-    *(f"aten::{name}_like" for name in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")),
-    *(f"aten::new_{name}" for name in ("empty", "empty_strided", "zeros", "ones", "full")),
-}
-# They write their running statistics in training without saying so.
-BATCH_NORMS = {"aten::native_batch_norm", "aten::cudnn_batch_norm"}
 STATISTICS, IS_TRAINING = slice(3, 5), 5
 SPARSE_PARTS = {
     torch.sparse_coo: ("_values", "_indices"),
     **dict.fromkeys((torch.sparse_csr, torch.sparse_bsr), ("values", "crow_indices", "col_indices")),
     **dict.fromkeys((torch.sparse_csc, torch.sparse_bsc), ("values", "ccol_indices", "row_indices")),
 }
-OWN_KERNELS = (DispatchKey.CUDA, DispatchKey.CPU, DispatchKey.CompositeExplicitAutograd)
-
-
-def _no_address(weight: StreamedWeight) -> str:
-    return f"`{weight.name}` is offloaded, so it has no lasting address; pass a `clone()`, or name it in `keep=`"
-
-
-@dataclass(frozen=True)
-class OpaqueAddress:
-    """Libraries compare addresses to find tied weights, which works. Taking one as a number is refused."""
-
-    weight: StreamedWeight
-    offset: int
-
-    def __index__(self) -> NoReturn:
-        raise unsupported(_no_address(self.weight))
+# Converting a model assigns one weight for each operation, so this keeps up, and bounds what shared ones cost.
+SETTLED_BY_AN_OPERATION = 4
 
 
 class GuardedTensor(torch.Tensor):
     """A streamed weight, or a view of one. It has no memory of its own, so nothing can read it unguarded."""
 
     _weight: StreamedWeight
-    _unguarded: torch.Tensor
-    # True of the parameter that `offload` made, and not of its views.
-    _is_whole = False
+    # The same view of the weight's declared addresses, once that has been needed.
+    _unguarded: torch.Tensor | None
 
     # Code such as `nn.MultiheadAttention` picks other kernels for a tensor that overrides functions.
     __torch_function__ = torch._C._disabled_torch_function_impl
 
-    def __new__(cls, weight: StreamedWeight, unguarded: torch.Tensor) -> GuardedTensor:
+    def __new__(cls, weight: StreamedWeight, layout: torch.Tensor) -> GuardedTensor:
         if torch.is_inference_mode_enabled():
             # A view shares its base's version counter, which an inference tensor cannot.
             with torch.inference_mode(False):
-                return cls(weight, unguarded)
+                return cls(weight, layout)
         guarded: GuardedTensor = torch.Tensor._make_wrapper_subclass(
             cls,
-            unguarded.shape,
-            strides=unguarded.stride(),
-            storage_offset=unguarded.storage_offset(),
-            dtype=unguarded.dtype,
-            device=unguarded.device,
+            layout.shape,
+            strides=layout.stride(),
+            storage_offset=layout.storage_offset(),
+            dtype=layout.dtype,
+            device=weight.backend.device,
         )
-        if unguarded.is_conj() or unguarded.is_neg():
-            torch._C._set_conj(guarded, unguarded.is_conj())
-            torch._C._set_neg(guarded, unguarded.is_neg())
+        with_flags_of(layout, guarded)
         # Otherwise a C++ extension would launch its kernel on a null pointer.
-        torch._C._set_storage_data_ptr_access_error_msg(torch._C._storage_address(guarded), _no_address(weight))
-        guarded._weight, guarded._unguarded = weight, unguarded
+        torch._C._set_storage_data_ptr_access_error_msg(torch._C._storage_address(guarded), no_address(weight.name))
+        guarded._weight, guarded._unguarded = weight, None
         return guarded
 
     @classmethod
@@ -90,17 +70,21 @@ class GuardedTensor(torch.Tensor):
     @data.setter
     def data(self, values: torch.Tensor) -> None:
         # `Module.to` and `weight.data += delta` assign what is there already.
-        if not self.is_same_view(values):
-            raise unsupported(f"`{self._weight.name}` is offloaded, so `.data` cannot be assigned; use `copy_()`")
+        if not (isinstance(values, GuardedTensor) and _place_of(values) == _place_of(self)):
+            with _holds.changes:
+                _assign(self, values)
 
-    def is_same_view(self, other: object) -> bool:
-        return isinstance(other, GuardedTensor) and _place_of(other) == _place_of(self)
+    def data_ptr(self) -> OpaqueAddress | int:
+        return self._weight.address(self.storage_offset() * self.element_size())
 
-    def data_ptr(self) -> OpaqueAddress:
-        return OpaqueAddress(self._weight, self.storage_offset() * self.element_size())
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """Each view has an empty storage of its own. Savers ask it these two things, to find what is tied."""
+        storage = super().untyped_storage()
+        storage.data_ptr, storage.nbytes = partial(self._weight.address, 0), partial(getattr, self._weight, "size")
+        return storage
 
     def __dlpack__(self, *args: object, **kwargs: object) -> NoReturn:
-        self.data_ptr().__index__()
+        raise unsupported(no_address(self._weight.name))
 
     def tolist(self) -> Any:
         return self.detach().clone().tolist()
@@ -109,81 +93,119 @@ class GuardedTensor(torch.Tensor):
         return f"GuardedTensor({self._weight.name}, size={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
     def __deepcopy__(self, memo: dict[int, object]) -> torch.Tensor:
-        return self._ordinary_copy()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._ordinary_copy().__reduce_ex__(protocol)
-
-    def _ordinary_copy(self) -> torch.Tensor:
         values = self.detach().clone()
         if isinstance(self, torch.nn.Parameter):
             return torch.nn.Parameter(values, self.requires_grad)
         return values.requires_grad_(self.requires_grad)
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        values = self.detach().to("cpu", copy=True)
+        if not isinstance(self, torch.nn.Parameter):
+            return values.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+        # A pickled model must come back on one device.
+        return torch._utils._rebuild_parameter, (_OnDevice(values, self.device), self.requires_grad, {})
 
-def guarded_parameter(weight: StreamedWeight, requires_grad: bool) -> GuardedTensor:
-    parameter = GuardedTensor(weight, view_of(weight.storage, weight.bare))
-    parameter.requires_grad = requires_grad
-    # The first is how a subclass passes `isinstance(parameter, nn.Parameter)`.
-    parameter._is_param = parameter._is_whole = True
-    return parameter
+
+class _OnDevice:
+    """Pickles a CPU tensor so that it is loaded onto a device, or where `map_location` says."""
+
+    def __init__(self, values: torch.Tensor, device: torch.device) -> None:
+        self._arguments = values, values.dtype, str(device), False
+
+    def __reduce__(self) -> Any:
+        return torch._utils._rebuild_device_tensor_from_cpu_tensor, self._arguments
 
 
 def _place_of(guarded: GuardedTensor) -> tuple[object, ...]:
-    return guarded._weight, guarded.dtype, guarded.shape, guarded.stride(), guarded.storage_offset()
+    layout = guarded.dtype, guarded.shape, guarded.stride(), guarded.storage_offset()
+    return guarded._weight, layout, guarded.is_conj(), guarded.is_neg()
 
 
-@dataclass(frozen=True)
-class Traits:
-    composite: bool
-    # PyTorch has already arranged to link its result to the base, and its parts must not do so again.
-    links_views: bool
-    reads_values: bool
-    changes_layout: bool
-    is_batch_norm: bool
-    # The position and name of each argument that it writes.
-    written: tuple[tuple[int, str], ...]
-
-
-@functools.cache
-def _traits(operator: OpOverload) -> Traits:
-    schema, has_kernel = operator._schema, torch._C._dispatch_has_kernel_for_dispatch_key
-    name = operator.name()
-    return Traits(
-        composite=has_kernel(name, DispatchKey.CompositeImplicitAutograd)
-        and not any(has_kernel(name, key) for key in OWN_KERNELS),
-        links_views=has_kernel(name, DispatchKey.ADInplaceOrView),
-        reads_values=not (operator.is_view and operator.namespace == "aten") and schema.name not in READS_NO_VALUES,
-        changes_layout=torch.Tag.inplace_view in operator.tags or schema.name == "aten::set_",
-        is_batch_norm=schema.name in BATCH_NORMS,
-        written=tuple(
-            (position, argument.name)
-            for position, argument in enumerate(schema.arguments)
-            if argument.alias_info is not None and argument.alias_info.is_write
-        ),
+def _assign(guarded: GuardedTensor, values: torch.Tensor) -> None:
+    """The two share their bytes afterwards, as plain tensors would."""
+    old = guarded._weight
+    old.check_not_held()
+    if isinstance(values, GuardedTensor):
+        weight = values._weight
+    elif type(values) not in (torch.Tensor, torch.nn.Parameter) or values.layout != torch.strided or values.is_nested:
+        raise unsupported(f"`{old.name}` is offloaded, so only a plain, dense tensor can be assigned to its `.data`")
+    elif values.device != old.backend.device or not 0 < values.nbytes == (storage := values.untyped_storage()).nbytes():
+        return become_plain(guarded, values)
+    elif (sharer := weight_in(storage)) is not None:
+        weight = sharer
+    else:
+        weight = StreamedWeight(old.name, values.nbytes, old.store, old.backend)
+        weight.make_ordinary(storage)
+    at_once(
+        partial(torch.Tensor.data.__set__, guarded, GuardedTensor(weight, values)),
+        partial(guarded.__dict__.update, _weight=weight, _unguarded=None),
     )
 
 
 def _dispatch(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    traits = _traits(operator)
+    traits = traits_of(operator)
     if traits.composite:
         # Only inference mode sends these whole. Their parts show which are views, and pick the usual kernels.
         with torch._C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, traits.links_views):
             return operator._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    if traits.is_foreach and len(args[0]) > 1:
+        return _one_by_one(operator, args, kwargs)
     weights = _weights_in((*args, *kwargs.values()))
     if traits.changes_layout:
         raise unsupported(f"`{weights[0].name}` is offloaded, so {operator} cannot change a layout or storage with it")
-    if traits.written:
-        targets = [args[position] if position < len(args) else kwargs.get(name) for position, name in traits.written]
-        if written := _weights_in(targets):
-            return _write(operator, args, kwargs, weights, written)
-    if traits.is_batch_norm and args[IS_TRAINING] and (written := _weights_in(args[STATISTICS])):
-        return _write(operator, args, kwargs, weights, written)
-    run = functools.partial(_call, operator, args, kwargs, _unguarded)
-    return _guard_views(_holding(weights, run) if traits.reads_values else run(), weights)
+    if ordinary_weights:
+        settle(SETTLED_BY_AN_OPERATION)
+    written = _written(traits, args, kwargs) if traits.written or traits.is_batch_norm else []
+    if written or (ordinary_weights and any(weight.ordinary is not None for weight in weights)):
+        with _holds.changes:
+            result = _run_on_ordinary(operator, args, kwargs, weights, written)
+            for weight in written:
+                weight.settle()
+            return result
+    if traits.copies and _copies_to_host(args, kwargs):
+        # Every save begins this way, and may go on to replace files whose weights it has not asked for yet.
+        if weights[0].lender is not None and len(args) == 1 and kwargs.get("dtype") in (None, args[0].dtype):
+            _loans.end_for(weights[0].store, "copying a model that was given `weights=` to the CPU")
+        return _call(operator, args, kwargs, _on_host)
+    run = partial(_call, operator, args, kwargs, _unguarded)
+    result = _holds.holding(weights, run) if traits.reads_values else run()
+    return _guard_views(result, {weight: weight.mapped for weight in weights})
+
+
+def _one_by_one(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Together its operands may be the whole model."""
+
+    def element(index: int, value: Any) -> Any:
+        return value[index : index + 1] if isinstance(value, list | tuple) else value
+
+    results = [
+        operator(*(element(index, arg) for arg in args), **{key: element(index, arg) for key, arg in kwargs.items()})
+        for index in range(len(args[0]))
+    ]
+    return None if results[0] is None else list(itertools.chain.from_iterable(results))
+
+
+def _written(traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[StreamedWeight]:
+    targets = [args[position] if position < len(args) else kwargs.get(name) for position, name in traits.written]
+    return _weights_in([targets, args[STATISTICS] if traits.is_batch_norm and args[IS_TRAINING] else ()])
+
+
+def _copies_to_host(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    target = args[0].device if len(args) > 1 else kwargs.get("device")
+    return target is not None and target.type == "cpu"
+
+
+def _on_host(guarded: GuardedTensor) -> torch.Tensor:
+    """Reads a view's span from the store, which takes no room on the device."""
+    weight, item = guarded._weight, guarded.element_size()
+    last = sum((length - 1) * stride for length, stride in zip(guarded.shape, guarded.stride()))
+    span = weight.read(guarded.storage_offset() * item, (last + 1) * item if guarded.numel() else 0)
+    return view_of(span.untyped_storage(), guarded)
 
 
 def _unguarded(guarded: GuardedTensor) -> torch.Tensor:
+    if guarded._unguarded is None:
+        guarded._unguarded = view_of(guarded._weight.mapped, guarded, guarded.storage_offset())
     return guarded._unguarded
 
 
@@ -200,40 +222,35 @@ def _weights_in(values: Iterable[object]) -> list[StreamedWeight]:
 def _call(
     operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], unwrap: Callable[[GuardedTensor], torch.Tensor]
 ) -> Any:
-    def plain(value: Any) -> Any:
-        if type(value) is GuardedTensor:
-            return unwrap(value)
-        return [plain(item) for item in value] if isinstance(value, list | tuple) else value
-
-    return operator(*map(plain, args), **{name: plain(value) for name, value in kwargs.items()})
+    return operator(*_plain(args, unwrap), **dict(zip(kwargs, _plain(kwargs.values(), unwrap))))
 
 
-def _holding(weights: list[StreamedWeight], run: Callable[[], Any]) -> Any:
-    held = []
-    try:
-        for weight in weights:
-            stream = weight.stream()
-            weight.acquire(stream)
-            held.append((weight, stream))
-        return run()
-    finally:
-        for weight, stream in held:
-            weight.release(stream)
+def _plain(values: Iterable[Any], unwrap: Callable[[GuardedTensor], torch.Tensor]) -> list[Any]:
+    return [
+        unwrap(value)
+        if type(value) is GuardedTensor
+        else _plain(value, unwrap)
+        if isinstance(value, list | tuple)
+        else value
+        for value in values
+    ]
 
 
-def _guard_views(result: Any, weights: list[StreamedWeight]) -> Any:
+def _guard_views(result: Any, storages: dict[StreamedWeight, torch.UntypedStorage]) -> Any:
     """It goes by the storage, since some operators return views without saying so."""
     if isinstance(result, list | tuple):
-        return type(result)(_guard_views(item, weights) for item in result)
-    if not isinstance(result, torch.Tensor):
+        return type(result)(_guard_views(item, storages) for item in result)
+    if not isinstance(result, torch.Tensor) or type(result) is GuardedTensor:
         return result
     for part in _dense_parts(result):
-        storage = torch._C._storage_address(part) if torch._C._has_storage(part) else None
-        for weight in weights:
-            if storage == weight.storage._cdata:
+        address = torch._C._storage_address(part) if torch._C._has_storage(part) else None
+        for weight, storage in storages.items():
+            if address == storage._cdata:
                 if part is not result or result.is_nested:
-                    raise unsupported(_no_address(weight))
-                return GuardedTensor(weight, result)
+                    raise unsupported(no_address(weight.name))
+                guarded = GuardedTensor(weight, result)
+                guarded._unguarded = result if storage is weight.mapped else None
+                return guarded
     return result
 
 
@@ -247,30 +264,34 @@ def _dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [tensor]
 
 
-def _write(
+def _run_on_ordinary(
     operator: OpOverload,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     weights: list[StreamedWeight],
     written: list[StreamedWeight],
 ) -> Any:
-    """A weight's pages are read-only, so the operator runs on a copy, which then becomes the source."""
-    copies = {weight: _holding([weight], weight.bare.detach().clone).untyped_storage() for weight in written}
+    """Declared pages are read-only, so an operator writes a copy, which becomes the weight only if it succeeds."""
+    ordinary = {weight: weight.writable() for weight in weights if weight in written or weight.ordinary is not None}
+    declared = [weight for weight in weights if weight not in ordinary]
+    for weight in ordinary:
+        if weight.backend.is_capturing():
+            weight.anchor()
     stand_ins: list[tuple[torch.Tensor, GuardedTensor]] = []
 
     def unwrap(guarded: GuardedTensor) -> torch.Tensor:
-        if guarded._weight not in copies:
-            return guarded._unguarded
-        stand_ins.append((view_of(copies[guarded._weight], guarded, guarded.storage_offset()), guarded))
+        if guarded._weight not in ordinary:
+            return _unguarded(guarded)
+        stand_ins.append((view_of(ordinary[guarded._weight], guarded, guarded.storage_offset()), guarded))
         return stand_ins[-1][0]
 
     def original(result: Any) -> Any:
-        return next((guarded for stand_in, guarded in stand_ins if stand_in is result), result)
+        return next((guarded for stand_in, guarded in stand_ins if written and stand_in is result), result)
 
-    only_read = [weight for weight in weights if weight not in copies]
-    result = _holding(only_read, functools.partial(_call, operator, args, kwargs, unwrap))
+    result = _holds.holding(declared, partial(_call, operator, args, kwargs, unwrap))
     if any(stand_in.shape != guarded.shape for stand_in, guarded in stand_ins):
         raise unsupported(f"`{written[0].name}` is offloaded, so {operator} cannot resize it")
-    for weight, storage in copies.items():
-        weight.write(storage)
-    return tuple(map(original, result)) if isinstance(result, tuple) else original(result)
+    for weight in written:
+        weight.make_ordinary(ordinary[weight])
+    result = tuple(map(original, result)) if isinstance(result, tuple) else original(result)
+    return _guard_views(result, {weight: weight.mapped for weight in declared} | ordinary)

@@ -8,6 +8,7 @@ import os
 import sys
 import tempfile
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import vramp
 import vramp.torch
@@ -18,6 +19,7 @@ from torch import nn  # noqa: E402
 
 MIB = 1 << 20
 CAP, WIDTH = 320 * MIB, 1024
+PUBLISHED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The simulator's test puts the CPU here.
 DEVICE = torch.device("cuda", 0)
 
@@ -42,12 +44,15 @@ def example(rows=16):
     return torch.randn(2, rows, WIDTH, device=DEVICE)
 
 
-def under_cap(*models, **options):
+def under_cap(*models, cap=CAP, **options):
     for model in models:
         if "weights" not in options:
             model.cpu()
+    if DEVICE.type == "cuda":
+        # cuBLAS's workspace lies among the resident model's weights, and would keep their pages.
+        torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()
-    vramp.init(max_vram=CAP)
+    vramp.init(max_vram=cap)
     for model in models:
         vramp.torch.offload(model, **options)
 
@@ -138,18 +143,78 @@ def a_model_that_fits_gives_way():
     expected = model(x)
     under_cap(model)
 
-    def acquires_in_the_last_of(passes):
+    def copied_in_the_last_of(passes):
         for _ in range(passes):
-            before = vramp.torch.stats(model).acquires
+            before = vramp.torch.stats(model).copied_bytes
             assert torch.equal(model(x), expected)
-        return vramp.torch.stats(model).acquires - before
+        return vramp.torch.stats(model).copied_bytes - before
 
-    assert acquires_in_the_last_of(12) == 1, vramp.torch.stats(model)
-    vramp.torch.set_budget(model, 96 * MIB)
-    assert acquires_in_the_last_of(3) == 20
-    assert_streams(model)
+    assert copied_in_the_last_of(12) == 0, vramp.torch.stats(model)
+    vramp.torch.set_budget(model, "96M")
+    assert copied_in_the_last_of(3) >= 64 * MIB
     vramp.torch.set_budget(model, None)
-    assert acquires_in_the_last_of(8) == 1, vramp.torch.stats(model)
+    assert copied_in_the_last_of(8) == 0, vramp.torch.stats(model)
+
+
+@torch.no_grad()
+def merging_an_adapter():
+    import peft
+
+    def merged(model, safe_merge):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(target_modules=["up", "down"], init_lora_weights=False)
+        return peft.get_peft_model(model, config).merge_and_unload(safe_merge=safe_merge)
+
+    model, x = stack(), example()
+    expected = merged(merged(copy.deepcopy(model), False), True).half()(x.half())
+    gc.collect()
+    under_cap(model)
+    model(x)
+    model = merged(merged(model, False), True).half()
+    assert torch.equal(model(x.half()), expected) and vramp.torch.stats(model).weight_bytes == 256 * MIB
+
+
+@torch.no_grad()
+def threads_with_a_stream_each():
+    model, x = stack(40), example(512)
+    expected = model(x).cpu()
+    under_cap(model, cap=512 * MIB)
+    torch.cuda.synchronize()
+
+    def run(_):
+        with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream()):
+            return all(torch.equal(model(x).cpu(), expected) for _ in range(12))
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(run, range(4)))
+
+
+@torch.no_grad()
+def memory_that_pytorch_only_caches():
+    model, x = stack(), example()
+    expected = model(x)
+    under_cap(model)
+    model(x)
+    with contextlib.suppress(torch.OutOfMemoryError):
+        [torch.empty(2 * MIB, dtype=torch.uint8, device=DEVICE) for _ in range(CAP // MIB)]
+    assert all(torch.equal(model(x), expected) for _ in range(2))
+
+
+@torch.no_grad()
+def a_published_checkpoint_under_half_its_size():
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    inputs = AutoTokenizer.from_pretrained(PUBLISHED)("The capital of France is", return_tensors="pt").to(DEVICE)
+
+    def tokens(model):
+        return model.generate(**inputs, min_new_tokens=32, max_new_tokens=32, do_sample=False).tolist()
+
+    resident = AutoModelForCausalLM.from_pretrained(PUBLISHED).to(DEVICE)
+    expected, cap = tokens(resident), sum(parameter.nbytes for parameter in resident.parameters()) // 2
+    del resident
+    under_cap(cap=cap)
+    model = vramp.torch.offload(AutoModelForCausalLM.from_pretrained(PUBLISHED))
+    assert tokens(model) == expected and vramp.stats().held_bytes <= cap
 
 
 @torch.no_grad()
@@ -246,14 +311,11 @@ def main(names):
             failures[name] = globals()[name]()
         except Exception:
             failures[name] = traceback.format_exc()
-        # A model is collected first, and its weights on the next round.
-        gc.collect()
         gc.collect()
         vramp.init(max_vram=0)
     print(json.dumps(failures))
 
 
 if __name__ == "__main__":
-    # By default cuBLAS takes a tenth of the cap for each stream and thread.
-    os.environ |= {"CUBLAS_WORKSPACE_CONFIG": ":4096:2", "HF_HUB_OFFLINE": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     main(sys.argv[1:])

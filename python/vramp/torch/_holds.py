@@ -1,0 +1,138 @@
+"""Holds weights around their use, in a way that survives other threads and an exception at any instruction."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol, TypeVar
+
+import torch
+
+from .. import Error, ErrorCode
+from ._backend import Backend
+
+Result = TypeVar("Result")
+# Another thread's operation is only being queued. It takes longer only if it is waiting for this one.
+LONGEST_WAIT_SECONDS = 10
+
+
+class Holdable(Protocol):
+    backend: Backend
+
+    def acquire(self, stream: int) -> None: ...
+
+    def release(self, stream: int) -> None: ...
+
+    def release_wholly(self) -> None: ...
+
+
+class _Hold:
+    """Python cannot acquire and note it in one step, so a hold is listed first, and its lock says if it is in use."""
+
+    __slots__ = ("in_use", "lasting", "weights")
+
+    def __init__(self, weights: Sequence[Holdable], lasting: bool) -> None:
+        self.weights, self.lasting, self.in_use = weights, lasting, threading.Lock()
+
+
+# Whoever has this may change weights, since no other thread can begin a hold.
+changes = threading.RLock()
+_listed: set[_Hold] = set()
+
+
+def holding(weights: Sequence[Holdable], run: Callable[[], Result]) -> Result:
+    try:
+        return _hold(weights, run)
+    except Error as error:
+        if error.code != ErrorCode.OUT_OF_MEMORY:
+            raise
+    with changes:
+        _make_room()
+        return _hold(weights, run)
+
+
+def _make_room() -> None:
+    wait_for_others()
+    # vramp cannot see which of PyTorch's memory is only cached.
+    torch.cuda.empty_cache()
+
+
+def _hold(weights: Sequence[Holdable], run: Callable[[], Result]) -> Result:
+    hold, acquired = _Hold(weights, lasting=False), []
+    try:
+        with hold.in_use:
+            _list(hold)
+            is_settled = False
+            try:
+                for weight in weights:
+                    stream = weight.backend.stream()
+                    weight.acquire(stream)
+                    acquired.append((weight, stream))
+                is_settled = True
+                return run()
+            except Error:
+                is_settled = True
+                raise
+            finally:
+                for weight, stream in acquired:
+                    weight.release(stream)
+                if is_settled:
+                    _listed.discard(hold)
+    finally:
+        if hold in _listed:
+            clear_abandoned()
+
+
+@contextlib.contextmanager
+def lasting(weights: Sequence[Holdable], acquire_all: Callable[[], None]) -> Iterator[None]:
+    """Holds weights for a `with` block. Its end counts as abandoning them, which waits for the device."""
+    hold = _Hold(weights, lasting=True)
+    try:
+        with hold.in_use:
+            with changes:
+                _make_room()
+                _list(hold)
+                acquire_all()
+            yield
+    finally:
+        clear_abandoned()
+
+
+def is_lasting(weight: Holdable) -> bool:
+    return any(hold.lasting and hold.in_use.locked() and weight in hold.weights for hold in tuple(_listed))
+
+
+def wait_for_others() -> None:
+    """Call it with `changes`. Afterwards nothing is held, except by `lasting`."""
+    deadline = time.monotonic() + LONGEST_WAIT_SECONDS
+    while any(hold.in_use.locked() and not hold.lasting for hold in tuple(_listed)) and time.monotonic() < deadline:
+        time.sleep(1e-4)
+    clear_abandoned()
+
+
+def _list(hold: _Hold) -> None:
+    with changes:
+        if _listed:
+            clear_abandoned()
+        _listed.add(hold)
+
+
+def clear_abandoned() -> None:
+    """Nobody knows if an abandoned hold had its weights, so each is released for as long as the store allows."""
+    with changes:
+        # One that has just ended is unlocked too, but no longer listed.
+        abandoned = [hold for hold in tuple(_listed) if not hold.in_use.locked() and hold in _listed]
+        if not abandoned:
+            return
+        in_use = {weight for hold in tuple(_listed) if hold not in abandoned for weight in hold.weights}
+        for hold in abandoned:
+            idle = [weight for weight in hold.weights if weight not in in_use and not weight.backend.is_capturing()]
+            for backend in {weight.backend for weight in idle}:
+                backend.finish()
+            for weight in idle:
+                weight.release_wholly()
+            hold.weights = list(set(hold.weights).difference(idle))
+            if not hold.weights:
+                _listed.discard(hold)

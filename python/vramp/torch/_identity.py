@@ -1,0 +1,44 @@
+"""Changes what a tensor is while it stays the same object, so that optimisers and other holders follow."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import nn
+
+# They belong to what a tensor is. Any other attribute is the program's, and stays with the object.
+OWN_ATTRIBUTES = ("_weight", "_unguarded", "_is_param")
+
+
+def at_once(*steps: Callable[[], object]) -> None:
+    """Runs calls into C with no Python between them, where a signal or another thread could come."""
+    list(map(operator.methodcaller("__call__"), steps))
+
+
+def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Like `torch.utils.swap_tensors`, which refuses a tensor that a view, a graph or a weak reference has seen."""
+    kept = {name: value for name, value in vars(tensor).items() if name not in OWN_ATTRIBUTES}
+    # The same tables, so that the hooks' handles still remove them.
+    hooks = {name: getattr(tensor, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
+    at_once(
+        partial(torch._C._swap_tensor_impl, tensor, other),
+        partial(setattr, tensor, "__class__", type(other)),
+        partial(setattr, other, "__class__", type(tensor)),
+        partial(setattr, tensor, "__dict__", kept | vars(other)),
+        partial(setattr, other, "__dict__", vars(tensor)),
+        *(partial(setattr, tensor, name, table) for name, table in hooks.items() if table),
+    )
+
+
+def become_plain(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """As assigning `.data` does to a plain tensor, which keeps its gradient whatever the new device, type and shape."""
+    with torch.inference_mode(False):
+        stand_in = torch.empty((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+        is_parameter = isinstance(tensor, nn.Parameter)
+        plain = nn.Parameter(stand_in, tensor.requires_grad) if is_parameter else stand_in.detach()
+        plain.requires_grad, plain.grad = tensor.requires_grad, tensor.grad
+        plain.data = values
+    become(tensor, plain)

@@ -1,0 +1,54 @@
+"""What the guard must know about an operator."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch._C import DispatchKey
+from torch._ops import OpOverload
+
+READS_NO_VALUES = {
+    *(f"aten::{name}_like" for name in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")),
+    *(f"aten::new_{name}" for name in ("empty", "empty_strided", "zeros", "ones", "full")),
+}
+BATCH_NORMS = {"aten::native_batch_norm", "aten::cudnn_batch_norm"}
+OWN_KERNELS = (DispatchKey.CUDA, DispatchKey.CPU, DispatchKey.CompositeExplicitAutograd)
+
+
+@dataclass(frozen=True)
+class Traits:
+    composite: bool
+    # PyTorch has already arranged to link its result to the base, and its parts must not do so again.
+    links_views: bool
+    reads_values: bool
+    changes_layout: bool
+    # It writes its running statistics in training without saying so.
+    is_batch_norm: bool
+    # It does the same to each element of its lists.
+    is_foreach: bool
+    copies: bool
+    # The position and name of each argument that it writes.
+    written: tuple[tuple[int, str], ...]
+
+
+@functools.cache
+def traits_of(operator: OpOverload) -> Traits:
+    schema, has_kernel = operator._schema, torch._C._dispatch_has_kernel_for_dispatch_key
+    name = operator.name()
+    return Traits(
+        composite=has_kernel(name, DispatchKey.CompositeImplicitAutograd)
+        and not any(has_kernel(name, key) for key in OWN_KERNELS),
+        links_views=has_kernel(name, DispatchKey.ADInplaceOrView),
+        reads_values=not (operator.is_view and operator.namespace == "aten") and schema.name not in READS_NO_VALUES,
+        changes_layout=torch.Tag.inplace_view in operator.tags or schema.name == "aten::set_",
+        is_batch_norm=schema.name in BATCH_NORMS,
+        is_foreach=schema.name.startswith("aten::_foreach_") and "Tensor scalars" not in str(schema),
+        copies=schema.name in ("aten::_to_copy", "aten::copy_"),
+        written=tuple(
+            (position, argument.name)
+            for position, argument in enumerate(schema.arguments)
+            if argument.alias_info is not None and argument.alias_info.is_write
+        ),
+    )

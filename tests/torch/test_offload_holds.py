@@ -1,0 +1,139 @@
+"""Nothing stays held, and nothing runs out while weights could give way."""
+
+import contextlib
+import inspect
+import itertools
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from small_models import Mixed, assert_nothing_is_held, differing_layers, offload, same, stack, tokens
+from support import MIB, raises
+
+import vramp.torch
+
+
+@contextlib.contextmanager
+def interrupted_at(count):
+    """Raises where Python could run a signal's handler: as a function of vramp's starts, or a C call returns."""
+    seen, raised = itertools.count(), []
+
+    def watch(frame, event, argument):
+        is_ours = frame.f_globals["__name__"].startswith("vramp")
+        # An exception at a generator's `call` would skip its handlers, which a signal cannot.
+        may_come = event == "c_return" or (event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR)
+        if is_ours and may_come and next(seen) == count:
+            raised.append(True)
+            raise KeyboardInterrupt
+
+    with contextlib.suppress(KeyboardInterrupt):
+        sys.setprofile(watch)
+        try:
+            yield raised
+        finally:
+            sys.setprofile(None)
+
+
+def hold_and_run(model, x):
+    with vramp.torch.held(model):
+        model(x)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda model, x: model(x),
+        hold_and_run,
+        lambda model, x: model[0].weight.mul_(1),
+        lambda model, x: setattr(model[0].weight, "data", model[0].weight.clone()),
+        lambda model, x: vramp.torch.restore(model),
+    ],
+    ids=["call", "held", "write", "assignment", "restore"],
+)
+@torch.no_grad()
+def test_an_interrupt_at_any_point_leaves_a_model_that_works(lean_device, work):
+    reference, x = stack(layers=2, width=64), torch.ones(1, 64, device=lean_device)
+    expected = stack(layers=2, width=64).to(lean_device)(x)
+    for count in itertools.count():
+        model = offload(stack(layers=2, width=64))
+        with interrupted_at(count) as raised:
+            work(model, x)
+        assert same(model.to(lean_device)(x), expected), count
+        model.load_state_dict(reference.state_dict())
+        assert_nothing_is_held(model)
+        if not raised:
+            break
+    assert count > 20
+
+
+def test_a_failed_operation_releases_its_weights(device):
+    model = offload(Mixed())
+    for failing in (model.hidden, model.conv, lambda x: torch.cat([model.hidden.weight, model.conv.weight, x])):
+        with torch.no_grad(), pytest.raises(RuntimeError):
+            failing(torch.zeros(1, 5, 5, device=device))
+    assert vramp.torch.stats(model).acquires >= 3
+    assert_nothing_is_held(model)
+
+
+def cap_to_spare(size):
+    torch.cuda.empty_cache()
+    vramp.trim()
+    vramp.init(max_vram=vramp.stats().held_bytes + size)
+
+
+def test_an_operation_on_more_than_fits_names_a_weight_and_one_on_a_list_takes_turns(device):
+    model, result = vramp.torch.offload(stack(), budget="8M"), torch.ones(8 * MIB, device=device)
+    weights = [layer.weight.detach() for layer in model]
+    expected = torch.stack(torch._foreach_norm([layer.weight.detach().to(device) for layer in stack()]))
+    cap_to_spare(4 * MIB)
+    with raises("OUT_OF_MEMORY", r"`\d.weight`"):
+        torch.cat([weight.view(-1) for weight in weights], out=result[: sum(map(torch.numel, weights))])
+    assert_nothing_is_held(model)
+    assert same(torch.stack(torch._foreach_norm(weights)), expected)
+
+
+def test_threads_take_turns_when_their_weights_do_not_fit_together(lean_device, cuda):
+    model, reference = vramp.torch.offload(stack(), budget="4M"), stack().to(lean_device)
+    context = cuda and cuda.cuCtxGetCurrent()
+
+    def run(index):
+        if cuda:
+            cuda.cuCtxSetCurrent(context)
+        with torch.no_grad():
+            return all(same(model[index].weight.amax(), expected[index]) for _ in range(50))
+
+    expected = [layer.weight.amax() for layer in reference]
+    assert run(0)
+    cap_to_spare(2 * MIB)
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(run, range(4)))
+    assert_nothing_is_held(model)
+
+
+def test_held_keeps_every_weight_until_its_outermost_block_ends(device):
+    model, x = offload(Mixed()), tokens(device)
+    expected, weight = model(x), model.hidden.weight._weight
+    with vramp.torch.held(model):
+        with vramp.torch.held(model):
+            assert same(model(x), expected)
+        with raises("INVALID_ARGUMENT", "acquired"):
+            weight.store.undeclare(weight.declared)
+    assert_nothing_is_held(model)
+
+
+def test_a_model_that_fitted_gives_way_in_the_middle_of_a_call(device, cuda):
+    model = vramp.torch.offload(stack())
+    assert all(differing_layers(model, stack(), device) == [] for _ in range(2))
+    cap_to_spare(4 * MIB)
+    taken = []
+
+    def allocate(*_):
+        taken.append(cuda.cuMemAlloc_v2(12 * MIB) if cuda else torch.empty(12 * MIB, dtype=torch.uint8, device=device))
+
+    with model[1].register_forward_hook(allocate), torch.no_grad():
+        model(torch.ones(1, model[0].in_features, device=device))
+    assert vramp.torch.stats(model).evicted_bytes > 0
+    if cuda:
+        cuda.cuMemFree_v2(*taken)
