@@ -852,7 +852,7 @@ enum vramp_error_t vramp_model_load(struct vramp_model_t *model, size_t most_byt
 /**
  * One step: the weights hold their bytes for the work queued on `stream` from now until they are released. Outside
  * that, an address may show another weight. Acquires nest. During a capture it succeeds only for weights that are
- * acquired already; keep those for as long as the CUDA graph lives.
+ * acquired already; keep those for as long as the CUDA graph lives. A default stream is that of the model's device.
  */
 enum vramp_error_t vramp_model_acquire(struct vramp_model_t *model,
                                        const vramp_weight_t *weights,

@@ -248,7 +248,7 @@ pub unsafe extern "C" fn vramp_model_load(
 
 /// One step: the weights hold their bytes for the work queued on `stream` from now until they are released. Outside
 /// that, an address may show another weight. Acquires nest. During a capture it succeeds only for weights that are
-/// acquired already; keep those for as long as the CUDA graph lives.
+/// acquired already; keep those for as long as the CUDA graph lives. A default stream is that of the model's device.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vramp_model_acquire(
     model: *mut vramp_model_t,

@@ -30,12 +30,20 @@ impl Runtime {
         call: impl FnOnce(OnStream) -> Result<T>,
     ) -> Result<T> {
         self.in_turn(handle, || {
-            let mut on = self.enter(stream).map_or_else(|| self.key_of(stream).and(Err(not_a_model())), Ok)?;
-            if on.state.device.index != self.device_of_handle(handle.0)?.index {
-                return Err(ErrorKind::InvalidArgument.because("the stream is not on the model's device"));
+            let device = self.device_of_handle(handle.0)?;
+            let entered = || self.enter(stream).filter(|on| on.state.device.index == device.index);
+            let run = |mut on: OnStream| on.state.model(handle)?.check(ids).and_then(|()| call(on));
+            let refusal = || {
+                let elsewhere = ErrorKind::InvalidArgument.because("the stream is not on the model's device");
+                self.key_of(stream).and(Err(elsewhere))
+            };
+            if let Some(on) = entered() {
+                return run(on);
             }
-            on.state.model(handle)?.check(ids)?;
-            call(on)
+            // PyTorch makes a device's context current only once its own kernel is about to run.
+            let context = device.lock().arena.any_context().filter(|_| stream.is_default());
+            let Some(context) = context else { return refusal() };
+            self.driver.within(context, || Ok(entered().map_or_else(refusal, run)))?
         })
     }
 
@@ -64,11 +72,11 @@ impl Runtime {
                         .collect();
                     state.wait_or_explain(&unordered)
                 });
-                match ready {
-                    Ok(()) if !is_captured => self.prefetch(state, handle, context),
-                    Ok(()) => Ok(()),
-                    Err(error) => state.model(handle)?.let_go(ids).and(Err(error)),
-                }
+                // The prefetch comes first, so that the link has work while the host waits for a file's copy.
+                ready
+                    .and_then(|()| if is_captured { Ok(()) } else { self.prefetch(state, handle, context) })
+                    .and_then(|()| state.verify_loads(handle, ids))
+                    .or_else(|error| state.model(handle)?.let_go(ids).and(Err(error)))
             })
         })
     }
@@ -118,7 +126,7 @@ impl Runtime {
             let State { arena, models, .. } = &mut **state;
             let copy = models.get(handle.0).and_then(|model| model.pending_copy(arena, &ids));
             state.wait_or_explain(&copy.into_iter().collect())?;
-            state.verify_loads(handle)?;
+            state.verify_loads(handle, &ids)?;
             Ok(state.model(handle)?.unloaded().map(|(_, bytes)| bytes).sum())
         })
     }
@@ -182,16 +190,25 @@ impl Locked<'_> {
             self.trim_after_pass();
         }
         if self.model(handle)?.note_step(ids, after_another) {
-            self.verify_loads(handle)?;
             self.review(handle, false)?;
             self.trace_memory();
         }
         Ok(self.model(handle)?.advance(ids))
     }
 
-    fn verify_loads(&mut self, handle: ModelHandle) -> Result<()> {
-        let State { arena, models, .. } = &mut **self;
-        models.get(handle.0).ok_or_else(not_a_model)?.verify_loads(arena)
+    /// A queued copy reads the page cache when it runs, so only a check after that shows that it read the right bytes.
+    fn verify_loads(&mut self, handle: ModelHandle, ids: &[usize]) -> Result<()> {
+        let mut outcome = Ok(());
+        for id in self.model(handle)?.unverified_among(ids) {
+            let State { arena, models, .. } = &mut **self;
+            let model = models.get(handle.0).ok_or_else(not_a_model)?;
+            let (copy, source) = (model.pending_copy(arena, &[id]), model.source_of(id));
+            self.wait_or_explain(&copy.into_iter().collect())?;
+            let verdict = self.unlocked(|| source.verify());
+            self.model(handle)?.note_verified(id, verdict.is_ok());
+            outcome = outcome.and(verdict);
+        }
+        outcome
     }
 
     fn step_in_capture(&mut self, handle: ModelHandle, ids: &[usize]) -> Result<Vec<usize>> {

@@ -29,9 +29,9 @@ fn a_model_beyond_the_containers_limit_keeps_a_fixed_share_and_reads_the_rest() 
         assert!((64 * MIB..=gpu.books().max_host_bytes).contains(&locked(gpu)), "{:?}", gpu.books());
         assert!(gpu.books().host_bytes <= gpu.books().max_host_bytes);
 
-        let short = gpu.estimate(network.model, None, 0.0, 1e15).unwrap();
+        let short = gpu.estimate(network.model, None, 1e-9, 1e15).unwrap();
         Host::set_container_limit(GIB);
-        let ample = gpu.estimate(network.model, None, 0.0, 1e15).unwrap();
+        let ample = gpu.estimate(network.model, None, 1e-9, 1e15).unwrap();
         assert!(short.storage_bytes > 0 && ample.storage_bytes == 0 && short.seconds > ample.seconds);
     });
 }

@@ -137,24 +137,6 @@ fn holding_the_whole_model_does_not_teach_it_a_step_that_cannot_stream() {
 }
 
 #[test]
-fn a_file_that_changes_under_a_queued_copy_leaves_no_weight_marked_loaded() {
-    Machine::default().simulate(|gpu| {
-        let path = std::env::temp_dir().join(format!("vramp-weights-{}", std::process::id()));
-        std::fs::write(&path, vec![7; 4 * MIB]).unwrap();
-        let network = Network::empty(gpu, None);
-        gpu.declare_weight(network.model, &gpu.transfers().file(&path, 0, 4 * MIB).unwrap(), None).unwrap();
-        let step =
-            || gpu.acquire(network.model, &[0], gpu.stream).and_then(|()| gpu.release(network.model, &[0], gpu.stream));
-        step().unwrap();
-        std::fs::write(&path, vec![8; 5 * MIB]).unwrap();
-        gpu.cuda.synchronize().unwrap();
-        assert_eq!((0..32).try_for_each(|_| step()).unwrap_err().kind, ErrorKind::File);
-        assert_eq!(step().unwrap_err().kind, ErrorKind::File);
-        std::fs::remove_file(path).unwrap();
-    });
-}
-
-#[test]
 fn a_removed_weight_gives_up_its_memory_and_its_number() {
     for budget in [None, Some(12 * MIB)] {
         Machine::default().run(move |gpu| {
@@ -212,6 +194,46 @@ fn a_ring_gives_way_while_one_of_its_weights_is_held() {
             gpu.check(network.weights[held], gpu.stream);
             gpu.release(network.model, &[held], gpu.stream).unwrap();
             gpu.free(block);
+        }
+    });
+}
+
+#[test]
+fn a_default_stream_is_the_model_devices_whatever_context_the_thread_has() {
+    Machine::with_devices(&[GIB, GIB]).simulate(|gpu| {
+        let network = Network::new(gpu, Some(4 * MIB), &[4 * MIB; 3]);
+        let on_a_new_thread = |device: Option<Ordinal>, call: &(dyn Fn() -> vramp::error::Result<()> + Sync)| {
+            let work = || {
+                device.into_iter().for_each(|device| _ = gpu.cuda.use_device(device).unwrap());
+                let before = gpu.cuda.current_context();
+                call().unwrap();
+                assert_eq!(gpu.cuda.current_context(), before);
+            };
+            std::thread::scope(|threads| _ = threads.spawn(work));
+        };
+        for (id, device) in [None, Some(Ordinal(1)), None].into_iter().enumerate() {
+            on_a_new_thread(device, &|| gpu.acquire(network.model, &[id], Stream::LEGACY));
+            gpu.check(network.weights[id], Stream::LEGACY);
+            on_a_new_thread(device, &|| gpu.release(network.model, &[id], Stream::LEGACY));
+        }
+    });
+}
+
+#[test]
+fn a_file_that_is_written_under_a_queued_copy_fails_the_acquire() {
+    Machine::default().simulate(|gpu| {
+        let network = Network::in_file(gpu, &[4 * MIB; 3]);
+        gpu.set_model_budget(network.model, Some(4 * MIB)).unwrap();
+        network.passes(3);
+        // The next weight's copy is queued behind this one's use, which waits at the gate.
+        gpu.acquire(network.model, &[0], gpu.stream).unwrap();
+        let gate = gpu.block(gpu.stream);
+        gpu.release(network.model, &[0], gpu.stream).unwrap();
+        let writer = std::fs::File::options().write(true).open(&network.file).unwrap();
+        vramp::os::file::write_at(&writer, &[0; MIB], 4 * MIB as u64).unwrap();
+        gate.open_soon();
+        for _ in 0..2 {
+            assert_eq!(gpu.acquire(network.model, &[1], gpu.stream).unwrap_err().kind, ErrorKind::File);
         }
     });
 }

@@ -28,6 +28,8 @@ pub struct Weight {
     pub stale: Stale,
     /// The end of its latest copy.
     pub loaded: Option<Mark>,
+    /// That copy read a file, which has not been checked since.
+    pub is_unverified: bool,
     pub last_use: Marks,
     /// It has been prefetched for this turn, so no other prefetch may take its slots until then.
     pub due: u64,
@@ -112,8 +114,16 @@ impl Catalog {
         let id = self.vacant.pop_front().unwrap_or(self.weights.len());
         self.by_offset.insert(offset, id);
         self.bytes += source.len();
-        let weight =
-            Weight { offset, source, holds: 0, stale: Stale::All, loaded: None, last_use: Marks::default(), due: 0 };
+        let weight = Weight {
+            offset,
+            source,
+            holds: 0,
+            stale: Stale::All,
+            loaded: None,
+            is_unverified: false,
+            last_use: Marks::default(),
+            due: 0,
+        };
         match self.weights.get_mut(id) {
             Some(vacant) => *vacant = weight,
             None => self.weights.push(weight),

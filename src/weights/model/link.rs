@@ -5,7 +5,6 @@ use super::catalog::Stale;
 use super::meter::Meter;
 use crate::arena::{Arena, Mark, Marks, QueueId, StreamKey};
 use crate::driver::{Context, Driver, DriverResult, Event, Stream};
-use crate::error::Result;
 use crate::transfer::Source;
 
 /// The stream on which a model's copies run, in order.
@@ -94,25 +93,24 @@ impl Model {
             let weight = &mut self.catalog.weights[id];
             weight.loaded = Some(mark);
             if queued {
-                self.unverified.extend((weight.stale == Stale::All && weight.source.is_file()).then_some(id));
+                weight.is_unverified = weight.source.is_file();
                 weight.stale = if is_whole { Stale::None } else { Stale::Streamed };
             }
         }
     }
 
-    /// Checks the files behind the copies that have finished. A weight whose file has changed is no longer loaded.
-    pub fn verify_loads(&mut self, arena: &mut Arena) -> Result<()> {
-        let (weights, mut outcome) = (&mut self.catalog.weights, Ok(()));
-        arena.timeline.progress(&self.unverified.iter().filter_map(|id| weights[*id].loaded).collect());
-        self.unverified.retain(|id| {
-            let weight = &mut weights[*id];
-            let must_wait = weight.holds > 0 || weight.loaded.is_some_and(|copy| !arena.timeline.is_done(copy));
-            if !must_wait && let Err(error) = weight.source.verify() {
-                (weight.stale, outcome) = (Stale::All, Err(error));
-            }
-            must_wait
-        });
-        outcome
+    /// Those of the weights whose file could have changed under their latest copy.
+    pub fn unverified_among(&self, ids: &[usize]) -> Vec<usize> {
+        ids.iter().copied().filter(|id| self.catalog.weights[*id].is_unverified).collect()
+    }
+
+    /// A weight whose file has changed is no longer loaded.
+    pub fn note_verified(&mut self, id: usize, is_sound: bool) {
+        let weight = &mut self.catalog.weights[id];
+        weight.is_unverified = false;
+        if !is_sound {
+            weight.stale = Stale::All;
+        }
     }
 
     /// The latest copy into any of the weights, unless it is known to be done.

@@ -83,8 +83,6 @@ pub struct Model {
     link: Option<Link>,
     /// The latest copy that a queue was made to follow, with the timeline's count of closings at that time.
     followed: Option<(QueueId, u64, Mark)>,
-    /// Resident weights whose file could still change before their copy has run.
-    unverified: Vec<usize>,
     /// The first step of the segment that could not be prefetched, and the weight that stopped it.
     blocker: Option<(usize, usize)>,
     holds: usize,
@@ -113,7 +111,6 @@ impl Model {
             planning: Planning::default(),
             link: None,
             followed: None,
-            unverified: Vec::new(),
             blocker: None,
             holds: 0,
             counters: ModelStats::default(),

@@ -15,7 +15,7 @@ pub struct Network {
     gpu: &'static Gpu,
     pub model: ModelHandle,
     pub weights: Vec<Block>,
-    file: TemporaryFile,
+    pub file: TemporaryFile,
 }
 
 impl Network {
