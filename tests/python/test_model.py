@@ -69,3 +69,38 @@ def test_a_budget_of_zero_is_too_small_and_not_unlimited(cuda):
         model.declare(MIB, vramp.HostSource(ctypes.addressof(source)))
         with raises("OUT_OF_MEMORY", "smallest that works"):
             model.set_budget(0)
+
+
+def test_a_copied_source_is_free_at_once_and_can_be_read_back(cuda, tmp_path):
+    (tmp_path / "weights").write_bytes(b"\x09" * MIB + b"\x08")
+    buffer, content = ctypes.create_string_buffer(b"\x07" * MIB, MIB), bytearray(2)
+    with vramp.Model("8M") as model:
+        sources = vramp.HostSource(ctypes.addressof(buffer), copy=True), vramp.FileSource(tmp_path / "weights", 1, True)
+        weights = [model.declare("1M", source) for source in sources]
+        ctypes.memset(buffer, 0, MIB)
+        (tmp_path / "weights").write_bytes(b"")
+        assert [last_byte(cuda, model, weight) for weight in weights] == [7, 8]
+        model.read(weights[1], content, offset=MIB - 2)
+        assert content == b"\x09\x08"
+
+
+def test_removing_a_weight_lets_go_of_its_source(cuda):
+    with vramp.Model(MIB) as model:
+        source = host_source(1, 100)
+        weight, alive = model.declare(100, source), weakref.ref(source)
+        del source
+        model.undeclare(weight)
+        assert not alive() and model.stats().weights == 0
+
+
+def test_every_size_can_be_text(cuda):
+    with vramp.Region("8M", page_size="2 MiB") as region, vramp.ScratchBuffer("1g") as scratch:
+        with region.pinned("2M", "1.5M"):
+            assert region.view("2M", "1.5M").size == 3 * MIB // 2
+        assert (region.size, scratch.capacity, scratch.grow("3M")) == (8 * MIB, 1024 * MIB, scratch.grow(3 * MIB))
+    with vramp.HostBuffer("4M", prewarm="1M") as buffer:
+        buffer.resize("2M")
+        assert len(buffer.view("1M")) == MIB
+    for text, message in (("6", "did you mean 6G"), ("50%", "is a share"), ("6 GiB!", "unknown unit")):
+        with raises("INVALID_ARGUMENT", f"`budget`: .*{message}"):
+            vramp.Model(MIB, budget=text)

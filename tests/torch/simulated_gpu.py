@@ -19,10 +19,11 @@ class WaitingGroup:
     """A CPU operation does not queue behind the copies on a stream, so each acquire waits for them."""
 
     def __init__(self, group, cuda):
-        self.group, self.cuda = group, cuda
+        self.group, self.cuda, self.context = group, cuda, cuda.cuDevicePrimaryCtxRetain(0)
 
     def acquire(self, stream):
         self.group.acquire(stream)
+        self.cuda.cuCtxSetCurrent(self.context)
         self.cuda.cuStreamSynchronize(stream)
 
     def release(self, stream):

@@ -20,7 +20,7 @@ def interrupted_at(count):
     seen, raised = itertools.count(), []
 
     def watch(frame, event, argument):
-        is_ours = frame.f_globals["__name__"].startswith("vramp")
+        is_ours = frame.f_globals.get("__name__", "").startswith("vramp")
         # An exception at a generator's `call` would skip its handlers, which a signal cannot.
         may_come = event == "c_return" or (event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR)
         if is_ours and may_come and next(seen) == count:
@@ -94,13 +94,10 @@ def test_an_operation_on_more_than_fits_names_a_weight_and_one_on_a_list_takes_t
     assert same(torch.stack(torch._foreach_norm(weights)), expected)
 
 
-def test_threads_take_turns_when_their_weights_do_not_fit_together(lean_device, cuda):
+def test_threads_take_turns_when_their_weights_do_not_fit_together(lean_device):
     model, reference = vramp.torch.offload(stack(), budget="4M"), stack().to(lean_device)
-    context = cuda and cuda.cuCtxGetCurrent()
 
     def run(index):
-        if cuda:
-            cuda.cuCtxSetCurrent(context)
         with torch.no_grad():
             return all(same(model[index].weight.amax(), expected[index]) for _ in range(50))
 
@@ -137,3 +134,18 @@ def test_a_model_that_fitted_gives_way_in_the_middle_of_a_call(device, cuda):
     assert vramp.torch.stats(model).evicted_bytes > 0
     if cuda:
         cuda.cuMemFree_v2(*taken)
+
+
+@pytest.mark.parametrize("failure", [torch.OutOfMemoryError(), RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")])
+@pytest.mark.parametrize("writes", [False, True])
+def test_an_operation_that_runs_out_is_tried_again_unless_it_writes(device, failure, writes):
+    weight, total, failures = offload(Mixed()).hidden.weight.detach(), torch.zeros((), device=device), [failure]
+
+    @torch.library.custom_op("test::add_up", mutates_args=["total"] if writes else [])
+    def add_up(weight: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
+        if failures:
+            raise failures.pop()
+        return total + weight.sum()
+
+    with pytest.raises(type(failure)) if writes else contextlib.nullcontext():
+        assert same(add_up(weight, total), weight.sum())

@@ -57,7 +57,8 @@ class GuardedTensor(torch.Tensor):
         return guarded
 
     @classmethod
-    @torch._disable_dynamo
+    # Not the lazy form, whose long import a Ctrl-C in the first call would leave half done.
+    @torch.compiler.disable
     def __torch_dispatch__(
         cls, operator: OpOverload, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -168,7 +169,11 @@ def _dispatch(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any
             _loans.end_for(weights[0].store, "copying a model that was given `weights=` to the CPU")
         return _call(operator, args, kwargs, _on_host)
     run = partial(_call, operator, args, kwargs, _unguarded)
-    result = _holds.holding(weights, run) if traits.reads_values else run()
+    result = (
+        _holds.holding(weights, run, may_repeat=not (traits.written or traits.is_batch_norm))
+        if traits.reads_values
+        else run()
+    )
     return _guard_views(result, {weight: weight.mapped for weight in weights})
 
 
@@ -222,7 +227,8 @@ def _weights_in(values: Iterable[object]) -> list[StreamedWeight]:
 def _call(
     operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], unwrap: Callable[[GuardedTensor], torch.Tensor]
 ) -> Any:
-    return operator(*_plain(args, unwrap), **dict(zip(kwargs, _plain(kwargs.values(), unwrap))))
+    named = dict(zip(kwargs, _plain(kwargs.values(), unwrap))) if kwargs else kwargs
+    return operator(*_plain(args, unwrap), **named)
 
 
 def _plain(values: Iterable[Any], unwrap: Callable[[GuardedTensor], torch.Tensor]) -> list[Any]:
@@ -288,7 +294,7 @@ def _run_on_ordinary(
     def original(result: Any) -> Any:
         return next((guarded for stand_in, guarded in stand_ins if written and stand_in is result), result)
 
-    result = _holds.holding(declared, partial(_call, operator, args, kwargs, unwrap))
+    result = _holds.holding(declared, partial(_call, operator, args, kwargs, unwrap), may_repeat=False)
     if any(stand_in.shape != guarded.shape for stand_in, guarded in stand_ins):
         raise unsupported(f"`{written[0].name}` is offloaded, so {operator} cannot resize it")
     for weight in written:

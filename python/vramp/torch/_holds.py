@@ -42,11 +42,17 @@ changes = threading.RLock()
 _listed: set[_Hold] = set()
 
 
-def holding(weights: Sequence[Holdable], run: Callable[[], Result]) -> Result:
+def holding(weights: Sequence[Holdable], run: Callable[[], Result], *, may_repeat: bool) -> Result:
+    """If memory runs out it tries again alone, as long as `run` has not started or `may_repeat`."""
     try:
         return _hold(weights, run)
-    except Error as error:
-        if error.code != ErrorCode.OUT_OF_MEMORY:
+    except RuntimeError as error:
+        if isinstance(error, Error):
+            is_short = error.code == ErrorCode.OUT_OF_MEMORY
+        else:
+            # cuBLAS and cuDNN allocate for each new thread, and have a status of their own for failing to.
+            is_short = may_repeat and (isinstance(error, torch.OutOfMemoryError) or "_ALLOC_FAILED" in str(error))
+        if not is_short:
             raise
     with changes:
         _make_room()

@@ -19,7 +19,7 @@ from torch import nn  # noqa: E402
 
 MIB = 1 << 20
 CAP, WIDTH = 320 * MIB, 1024
-PUBLISHED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PUBLISHED = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # The simulator's test puts the CPU here.
 DEVICE = torch.device("cuda", 0)
 
@@ -141,7 +141,7 @@ def from_a_file_with_an_estimate():
 def a_model_that_fits_gives_way():
     model, x = stack(10), example()
     expected = model(x)
-    under_cap(model)
+    under_cap(model, cap=384 * MIB)
 
     def copied_in_the_last_of(passes):
         for _ in range(passes):
@@ -176,7 +176,9 @@ def merging_an_adapter():
 
 @torch.no_grad()
 def threads_with_a_stream_each():
-    model, x = stack(40), example(512)
+    """The five threads' cuBLAS handles and workspaces leave less than the four threads' weights take."""
+    with DEVICE:
+        model, x = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(40))), torch.randn(32, 2048)
     expected = model(x).cpu()
     under_cap(model, cap=512 * MIB)
     torch.cuda.synchronize()
