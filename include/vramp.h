@@ -585,6 +585,10 @@ typedef struct vramp_stats_t {
      * File bytes that the process has read and kept out of the page cache, for want of host memory.
      */
     size_t uncached_bytes;
+    /**
+     * The part of `host_bytes` that is locked page cache.
+     */
+    size_t locked_file_bytes;
 } vramp_stats_t;
 
 /**

@@ -48,6 +48,7 @@ class Stats:
     host_bytes: int
     max_host_bytes: int
     uncached_bytes: int
+    locked_file_bytes: int
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

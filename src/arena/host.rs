@@ -92,6 +92,10 @@ impl HostBudget {
         self.0.lock().held.iter().sum()
     }
 
+    pub fn held_as(&self, kind: HostUse) -> usize {
+        self.0.lock().held[kind as usize]
+    }
+
     /// How far the limit has fallen below what is held.
     pub fn excess(&self) -> usize {
         let held = self.held();

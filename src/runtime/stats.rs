@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::Runtime;
 use super::allocations::Source;
 use super::device::Locked;
+use crate::arena::HostUse;
 use crate::driver::Ordinal;
 use crate::error::{ErrorKind, Result};
 use crate::os;
@@ -81,6 +82,8 @@ pub struct DeviceStats {
     pub max_host_bytes: usize,
     /// File bytes that the process has read and kept out of the page cache, for want of host memory.
     pub uncached_bytes: usize,
+    /// The part of `host_bytes` that is locked page cache.
+    pub locked_file_bytes: usize,
 }
 
 #[derive(Serialize)]
@@ -135,6 +138,7 @@ impl Locked<'_> {
             spilled_bytes: self.plain.spill.spilled() + self.ordered.spill.spilled(),
             sleeping_bytes: if self.arena.is_asleep() { self.arena.sleeping_bytes() } else { 0 },
             host_bytes: runtime.host.held(),
+            locked_file_bytes: runtime.host.held_as(HostUse::PageCache),
             max_host_bytes: runtime.host.limit(),
             uncached_bytes: runtime.transfers.uncached_bytes(),
             ..self.holdings()

@@ -2,7 +2,6 @@
 
 use super::piece::Content;
 use super::{Source, Transfers};
-use crate::arena::HostUse;
 use crate::driver::HostBytes;
 use crate::error::{ErrorKind, Result};
 use crate::size::Bytes;
@@ -10,7 +9,7 @@ use crate::size::Bytes;
 impl Transfers {
     /// A copy of memory stands in for what the program then frees, so only a file's is refused past the host budget.
     pub fn copy_of(&self, source: &Source) -> Result<Source> {
-        let charge = match self.locker.locks.host.charge(source.len(), HostUse::Private) {
+        let charge = match self.charge_before_files(source.len()) {
             Err(shortage) if source.is_file() => return Err(shortage.into()),
             charge => charge.ok(),
         };

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::piece::Piece;
 use super::{Source, Transfers};
+use crate::arena::{HostCharge, HostShortage, HostUse};
 use crate::error::Result;
 use crate::size::MIB;
 
@@ -78,6 +79,15 @@ impl Transfers {
             ASSUMED_STORAGE_SPEED
         };
         (share, share as f64 / speed)
+    }
+
+    /// Books memory of vramp's own, for which files give up their locks.
+    pub(super) fn charge_before_files(&self, bytes: usize) -> Result<HostCharge, HostShortage> {
+        let charge = || self.locker.locks.host.charge(bytes, HostUse::Private);
+        charge().or_else(|_| {
+            self.unlock_files(bytes);
+            charge()
+        })
     }
 
     /// Unlocks files until `wanted` more bytes fit in the host budget. That waits for the whole device.

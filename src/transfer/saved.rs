@@ -39,12 +39,8 @@ impl Transfers {
 
     /// Memory for the pieces that the store lacks. It is not yet on the books.
     fn fresh_pieces(&self, missing: usize) -> Result<Vec<SharedMemory>> {
-        let host = &self.locker.locks.host;
         // All or nothing, since locking some of it in vain would take seconds.
-        host.charge(missing * PIECE, HostUse::Private).or_else(|_| {
-            self.unlock_files(missing * PIECE);
-            host.charge(missing * PIECE, HostUse::Private)
-        })?;
+        self.charge_before_files(missing * PIECE)?;
         let fresh = (0..missing).map(|_| reserve(PIECE)).collect::<Result<Vec<_>>>()?;
         self.share_out(fresh.iter().map(|memory| move || populate(memory, 0..PIECE)))?;
         Ok(fresh)

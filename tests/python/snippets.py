@@ -21,9 +21,14 @@ def blocks(language):
     return [text for page in PAGES for text in pattern.findall(page.read_text(encoding="utf-8"))]
 
 
+def has(text, phrase):
+    """A phrase that starts with `^` must start the text."""
+    return phrase in f"^{text}"
+
+
 def program(phrase, frame):
     """The one Python snippet that has this phrase, in its frame."""
-    [snippet] = [text for text in blocks("python") if phrase in text]
+    [snippet] = [text for text in blocks("python") if has(text, phrase)]
     return dedent(frame.before) + snippet + dedent(frame.after)
 
 
@@ -64,20 +69,19 @@ ON_THE_SIMULATOR = {
     ),
 }
 
-# Some snippets must run before PyTorch is imported, so their frames import it only when called.
+README_EXAMPLE = "SmolLM2-360M"
+FIRST_LINE = "^model = vramp.torch.offload("
 ON_A_GPU = {
-    "load_model_on_the_cpu": Frame(
+    README_EXAMPLE: Frame("", 'assert "Paris" in tokenizer.decode(model.generate(**inputs, max_new_tokens=3)[0])'),
+    FIRST_LINE: Frame(
         """
-        def load_model_on_the_cpu():
-            global torch, weight
-            import torch
-            model = torch.nn.Linear(64, 64, bias=False)
-            weight = model.weight.detach().clone()
-            return model
+        import torch, vramp.torch
+        from transformers import AutoModelForCausalLM
+        name, prompt = "HuggingFaceTB/SmolLM2-135M-Instruct", torch.tensor([[5, 6, 7]])
         """,
         """
-        with torch.no_grad():
-            assert torch.equal(model(torch.eye(64, device="cuda")).cpu(), weight.t())
+        resident = AutoModelForCausalLM.from_pretrained(name).cuda()
+        assert torch.equal(model(prompt.cuda()).logits, resident(prompt.cuda()).logits)
         """,
     ),
     "vramp.MallocGraph(": Frame(
@@ -98,9 +102,7 @@ ON_A_GPU = {
     ),
     "meta_parameters": Frame(
         """
-        import vramp, vramp.torch
-        vramp.init()
-        import torch
+        import torch, vramp.torch
         from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
         sizes = dict(hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=2, vocab_size=99)
         original = AutoModelForCausalLM.from_config(LlamaConfig(**sizes)).eval()

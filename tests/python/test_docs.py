@@ -29,7 +29,7 @@ def commands(block):
 
 def test_every_python_snippet_has_a_frame():
     phrases = [*snippets.ON_THE_SIMULATOR, *snippets.ON_A_GPU]
-    assert [text for text in snippets.blocks("python") if not any(phrase in text for phrase in phrases)] == []
+    assert [text for text in snippets.blocks("python") if not any(snippets.has(text, each) for each in phrases)] == []
     for phrase, frame in snippets.ON_A_GPU.items():
         compile(snippets.program(phrase, frame), phrase, "exec")
 

@@ -73,6 +73,28 @@ def test_assigning_a_part(device, values):
     assert same_state(*(model.state_dict() for model in models)) and isinstance(models[0].weight, nn.Parameter)
 
 
+def test_swapping_data_with_a_plain_tensor_and_back(device):
+    """As a moving average is swapped in for an evaluation."""
+    models, x = pair(nn.Linear(WIDTH, WIDTH, bias=False), device), torch.randn(4, WIDTH, device=device)
+    averages = [torch.ones(WIDTH, WIDTH, device=device) for _ in models]
+    for _ in range(3):
+        for model, average in zip(models, averages):
+            model.weight.data, average.data = average.data, model.weight.data
+            average.mul_(2)
+        assert same(*(model(x) for model in models)) and same(*averages)
+
+
+def test_a_plain_parameter_that_is_given_a_weights_data_shares_it(device):
+    model, student = offload(nn.Linear(WIDTH, WIDTH)), nn.Linear(WIDTH, WIDTH).to(device)
+    expected = model.weight * 2
+    student.weight.data = model.weight.data
+    student.weight.data.mul_(2)
+    assert same(model.weight, expected)
+    del student
+    assert declared_bytes(model) == expected.nbytes and model.weight._weight.ordinary is None
+    assert same(model.weight, expected)
+
+
 def test_moving_to_the_cpu_and_offloading_again(device):
     model, resident = pair(Mixed(), device)
     weight, x = model.hidden.weight, tokens(device)

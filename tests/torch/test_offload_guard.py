@@ -209,7 +209,10 @@ def test_what_cannot_work_is_refused_and_changes_nothing(device, misuse):
     ids=["coo", "csr", "jagged", "nested"],
 )
 def test_a_weight_cannot_hide_inside_another_tensor(device, wrap):
-    values, count = offload(Mixed()).hidden.weight.detach()[0], torch.arange(WIDTH + 1, device=device)
+    values, count = (
+        offload(nn.ParameterDict({"weight": torch.randn(256)})).weight.detach(),
+        torch.arange(257).to(device),
+    )
     with raises("UNSUPPORTED", "weight` is offloaded.*clone"):
         wrap(values, count)
     wrap(values.clone(), count)

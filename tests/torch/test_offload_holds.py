@@ -12,6 +12,7 @@ from small_models import Mixed, assert_nothing_is_held, differing_layers, offloa
 from support import MIB, raises
 
 import vramp.torch
+from vramp.torch import _graphs
 
 
 @contextlib.contextmanager
@@ -149,3 +150,30 @@ def test_an_operation_that_runs_out_is_tried_again_unless_it_writes(device, fail
 
     with pytest.raises(type(failure)) if writes else contextlib.nullcontext():
         assert same(add_up(weight, total), weight.sum())
+
+
+def test_a_graph_replays_only_while_the_weights_that_it_captured_are_held(device, monkeypatch):
+    class Graph:
+        replays = 0
+
+        def capture_end(self):
+            pass
+
+        def replay(self):
+            self.replays += 1
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    _graphs.watch_graphs.__wrapped__()
+    model, ours, other = offload(Mixed()), Graph(), Graph()
+    monkeypatch.setattr("vramp.torch._offloaded.watch_graphs", lambda: None)
+    with vramp.torch.held(model):
+        with vramp.torch.held(model), monkeypatch.context() as capture:
+            capture.setattr(model.hidden.weight._weight.backend, "is_capturing", lambda: True)
+            model.hidden.weight.sum()
+            ours.capture_end()
+        other.capture_end()
+        ours.replay()
+    other.replay()
+    with raises("UNSUPPORTED", "has ended"):
+        ours.replay()
+    assert (ours.replays, other.replays) == (1, 1)

@@ -139,6 +139,11 @@ def test_one_bad_component_leaves_a_whole_pipeline_as_it_was(device):
     assert not any(map(is_streamed, small.parameters())) and vramp.stats().weight_bytes == books.weight_bytes
 
 
+def test_files_that_no_component_would_read_are_refused(tmp_path):
+    with raises("INVALID_ARGUMENT", "this pipeline has none"):
+        offload(SimpleNamespace(components={"unet": Mixed()}), weights=tmp_path)
+
+
 def test_wrong_subjects_are_named():
     with pytest.raises(TypeError, match="not str"):
         offload("model.safetensors")

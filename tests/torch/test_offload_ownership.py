@@ -200,3 +200,16 @@ def test_a_write_in_a_late_pass_of_a_model_that_fits_is_kept(device):
         model(torch.ones(1, model[0].in_features, device=device))
     vramp.torch.set_budget(model, BUDGET)
     assert differing_layers(model, stack(scale=2), device) == []
+
+
+def test_a_files_locked_pages_give_way_to_its_copy_but_the_host_budget_holds(device, path):
+    vramp.init(max_host=vramp.stats().host_bytes + 32 * MIB)
+    model = offload(empty_stack(), weights=path, budget=BUDGET)
+    assert differing_layers(model, stack(), device) == [] and vramp.stats().locked_file_bytes >= 24 * MIB
+    assert differing_layers(vramp.torch.restore(model).to(device), stack(), device) == []
+    model = offload(empty_stack(), weights=path, budget=BUDGET)
+    vramp.init(max_host="2M")
+    for change in (model[0].weight.data.zero_, model[0].half):
+        with raises("OUT_OF_HOST_MEMORY", "`0.weight`"):
+            change()
+    assert differing_layers(model, stack(), device) == []

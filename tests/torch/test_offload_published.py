@@ -4,6 +4,7 @@ import contextlib
 import copy
 
 import pytest
+import snippets
 import torch
 from small_models import is_streamed, same, same_state
 from support import raises, required, unavailable
@@ -15,7 +16,9 @@ transformers = required("transformers")
 
 DECODER, ENCODER_DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"
 VISION, SPEECH, RENAMED = "facebook/dinov2-small", "openai/whisper-tiny", "google-bert/bert-base-uncased"
+IN_THE_README = "HuggingFaceTB/SmolLM2-360M-Instruct"
 KINDS = {
+    IN_THE_README: transformers.AutoModelForCausalLM,
     DECODER: transformers.AutoModelForCausalLM,
     ENCODER_DECODER: transformers.AutoModelForSeq2SeqLM,
     VISION: transformers.AutoModel,
@@ -59,6 +62,15 @@ def test_from_pretrained_computes_and_saves_what_the_resident_model_does(device,
     assert len({path.read_bytes() for path in tmp_path.glob("*/model.safetensors")}) == 1
 
 
+def test_the_readmes_example(lean_device, cuda):
+    if cuda is None:
+        pytest.skip("on a GPU it runs in a process of its own, with the other snippets")
+    load(IN_THE_README)
+    scope = {}
+    exec(snippets.program(snippets.README_EXAMPLE, snippets.ON_A_GPU[snippets.README_EXAMPLE]), scope)
+    assert vramp.torch.stats(scope["model"]).streamed_bytes > 0
+
+
 def test_a_pipeline(device):
     load(DECODER)
     pipes = [transformers.pipeline("text-generation", DECODER, device=place) for place in ("cpu", device)]
@@ -73,7 +85,7 @@ def test_resizing_the_vocabulary_and_converting(device, name):
     models = offload(load(name)), load(name).to(device)
     for model in models:
         torch.manual_seed(0)
-        model.resize_token_embeddings(model.config.vocab_size + 8, mean_resizing=False)
+        model.resize_token_embeddings(model.config.vocab_size + 8)
         model.to(torch.bfloat16 if model.dtype == torch.float32 else torch.float32)
     assert same(*(outputs(name, model) for model in models)) and is_streamed(models[0].get_input_embeddings().weight)
 

@@ -81,7 +81,8 @@ class GuardedTensor(torch.Tensor):
     def untyped_storage(self) -> torch.UntypedStorage:
         """Each view has an empty storage of its own. Savers ask it these two things, to find what is tied."""
         storage = super().untyped_storage()
-        storage.data_ptr, storage.nbytes = partial(self._weight.address, 0), partial(getattr, self._weight, "size")
+        if storage is not self._weight.ordinary:
+            storage.data_ptr, storage.nbytes = partial(self._weight.address, 0), partial(getattr, self._weight, "size")
         return storage
 
     def __dlpack__(self, *args: object, **kwargs: object) -> NoReturn:
@@ -135,12 +136,28 @@ def _assign(guarded: GuardedTensor, values: torch.Tensor) -> None:
     elif (sharer := weight_in(storage)) is not None:
         weight = sharer
     else:
+        old.check_room_for_a_copy(values.nbytes)
         weight = StreamedWeight(old.name, values.nbytes, old.store, old.backend)
         weight.make_ordinary(storage)
     at_once(
         partial(torch.Tensor.data.__set__, guarded, GuardedTensor(weight, values)),
         partial(guarded.__dict__.update, _weight=weight, _unguarded=None),
     )
+
+
+def _before_data_is_assigned(target: torch.Tensor, values: torch.Tensor) -> Any:
+    """`plain.data = guarded` takes the guard's storage, so that becomes a real one. PyTorch asks only this first."""
+    if type(values) is GuardedTensor and type(target) is not GuardedTensor:
+        with _holds.changes, torch.inference_mode(False):
+            storage = values._weight.writable()
+            values._weight.make_ordinary(storage)
+            torch.Tensor.data.__set__(values, view_of(storage, values, values.storage_offset()))
+    return _CAN_SHARE._op_dk(DispatchKey.CompositeImplicitAutograd, target, values)
+
+
+# Only tensors that dispatch to Python have this key, and it comes before autograd's, which would answer by itself.
+_CAN_SHARE, _library = torch.ops.aten._has_compatible_shallow_copy_type.default, torch.library.Library("aten", "IMPL")
+_library.impl(_CAN_SHARE, _before_data_is_assigned, "PythonTLSSnapshot")
 
 
 def _dispatch(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Protocol, TypeVar
 
 import torch
@@ -31,15 +31,18 @@ class Holdable(Protocol):
 class _Hold:
     """Python cannot acquire and note it in one step, so a hold is listed first, and its lock says if it is in use."""
 
-    __slots__ = ("in_use", "lasting", "weights")
+    __slots__ = ("in_use", "is_captured", "lasting", "weights")
 
-    def __init__(self, weights: Sequence[Holdable], lasting: bool) -> None:
+    def __init__(self, weights: Collection[Holdable], lasting: bool) -> None:
         self.weights, self.lasting, self.in_use = weights, lasting, threading.Lock()
+        # The CUDA graph that is being captured depends on it.
+        self.is_captured = False
 
 
 # Whoever has this may change weights, since no other thread can begin a hold.
 changes = threading.RLock()
-_listed: set[_Hold] = set()
+# Oldest first.
+_listed: dict[_Hold, None] = {}
 
 
 def holding(weights: Sequence[Holdable], run: Callable[[], Result], *, may_repeat: bool) -> Result:
@@ -85,7 +88,7 @@ def _hold(weights: Sequence[Holdable], run: Callable[[], Result]) -> Result:
                 for weight, stream in acquired:
                     weight.release(stream)
                 if is_settled:
-                    _listed.discard(hold)
+                    _listed.pop(hold, None)
     finally:
         if hold in _listed:
             clear_abandoned()
@@ -94,7 +97,7 @@ def _hold(weights: Sequence[Holdable], run: Callable[[], Result]) -> Result:
 @contextlib.contextmanager
 def lasting(weights: Sequence[Holdable], acquire_all: Callable[[], None]) -> Iterator[None]:
     """Holds weights for a `with` block. Its end counts as abandoning them, which waits for the device."""
-    hold = _Hold(weights, lasting=True)
+    hold = _Hold(frozenset(weights), lasting=True)
     try:
         with hold.in_use:
             with changes:
@@ -106,8 +109,22 @@ def lasting(weights: Sequence[Holdable], acquire_all: Callable[[], None]) -> Ite
         clear_abandoned()
 
 
+def _lasting_hold_on(weight: Holdable) -> _Hold | None:
+    """The outermost one."""
+    lasting = (hold for hold in tuple(_listed) if hold.lasting and hold.in_use.locked())
+    return next((hold for hold in lasting if weight in hold.weights), None)
+
+
 def is_lasting(weight: Holdable) -> bool:
-    return any(hold.lasting and hold.in_use.locked() and weight in hold.weights for hold in tuple(_listed))
+    return _lasting_hold_on(weight) is not None
+
+
+def take_captured() -> list[threading.Lock]:
+    """For each hold that the latest capture depends on, a lock that is locked for as long as the hold lasts."""
+    captured = [hold for hold in tuple(_listed) if hold.is_captured]
+    for hold in captured:
+        hold.is_captured = False
+    return [hold.in_use for hold in captured]
 
 
 def wait_for_others() -> None:
@@ -122,7 +139,10 @@ def _list(hold: _Hold) -> None:
     with changes:
         if _listed:
             clear_abandoned()
-        _listed.add(hold)
+            for weight in hold.weights:
+                if (outer := _lasting_hold_on(weight)) is not None and weight.backend.is_capturing():
+                    outer.is_captured = True
+        _listed[hold] = None
 
 
 def clear_abandoned() -> None:
@@ -139,6 +159,6 @@ def clear_abandoned() -> None:
                 backend.finish()
             for weight in idle:
                 weight.release_wholly()
-            hold.weights = list(set(hold.weights).difference(idle))
+            hold.weights = frozenset(hold.weights).difference(idle)
             if not hold.weights:
-                _listed.discard(hold)
+                _listed.pop(hold, None)

@@ -19,7 +19,7 @@ _trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linu
 
 def require_room(backend: Backend, size: int, purpose: str, advice: str) -> None:
     stats = backend.stats()
-    if size > (room := max(stats.max_host_bytes - stats.host_bytes, 0)):
+    if size > (room := max(stats.max_host_bytes - stats.host_bytes + stats.locked_file_bytes, 0)):
         needed = f"{purpose} needs {size / 2**20:,.0f} MiB of host memory, and the host budget has {room / 2**20:,.0f}"
         raise Error(ErrorCode.OUT_OF_HOST_MEMORY, f"{needed} MiB left; {advice}")
 

@@ -14,6 +14,7 @@ from .. import Error, Model
 from .._arguments import invalid
 from . import _holds, _loans, _weight
 from ._errors import explained
+from ._graphs import watch_graphs
 from ._guard import GuardedTensor
 from ._identity import become_plain
 from ._targets import guarded_parameters, models_in, note_device, only_model
@@ -39,6 +40,7 @@ def store_of(target: object) -> Model:
 @contextlib.contextmanager
 def held(target: object) -> Iterator[None]:
     store_of(target)
+    watch_graphs()
     weights = list(dict.fromkeys(parameter._weight for parameter in guarded_parameters(only_model(target))))
     with _holds.lasting(weights, partial(_acquire_together, weights)):
         yield

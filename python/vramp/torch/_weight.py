@@ -18,7 +18,7 @@ import torch
 
 from .. import Error, ErrorCode, FileSource, HostSource, Model, Weight, WeightGroup
 from .._arguments import invalid
-from . import _holds
+from . import _holds, _host
 from ._backend import Backend
 from ._checkpoint import Entry, Shard
 from ._errors import explained, no_address, unsupported
@@ -117,6 +117,11 @@ class StreamedWeight:
         if _holds.is_lasting(self):
             raise invalid(f"`{self.name}` is held, so it cannot change until the `with vramp.torch.held` block ends")
 
+    def check_room_for_a_copy(self, size: int) -> None:
+        """Changing a lent weight takes host memory, and frees none."""
+        if self.lender is not None:
+            _host.require_room(self.backend, size, f"changing `{self.name}`, which is lent,", "raise `max_host`")
+
     def read(self, offset: int, size: int) -> torch.Tensor:
         """Some of the declared bytes, in a new tensor on the CPU."""
         assert self.declared is not None
@@ -130,6 +135,7 @@ class StreamedWeight:
         if self.ordinary is not None:
             return self.ordinary
         self.check_not_held()
+        self.check_room_for_a_copy(self.size)
         if self.backend.is_capturing():
             raise unsupported(f"`{self.name}` is offloaded, so a CUDA graph cannot write to it; name it in `keep=`")
         return self.read(0, self.size).to(self.backend.device).untyped_storage()

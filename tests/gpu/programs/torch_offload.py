@@ -299,7 +299,8 @@ def cuda_graphs():
         x.copy_(later)
         graph.replay()
         assert torch.equal(output, expected)
-        del graph, output
+    assert "has ended" in refusal(graph.replay).message
+    del graph, output
     error = refusal(capture)
     assert error.code == vramp.ErrorCode.UNSUPPORTED and "vramp.torch.held" in error.message, error
     assert torch.equal(model(x), expected)
