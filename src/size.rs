@@ -37,7 +37,7 @@ impl FromStr for Size {
         let text = text.trim();
         let refuse = |why: &str| ErrorKind::InvalidArgument.because(format!("{text:?} {why}"));
         let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
-        let value: f64 = number.parse().map_err(|_| refuse("is not a size; write it like 8G, 512M or 80%"))?;
+        let value: f64 = number.parse().map_err(|_| refuse("is not a size; write it like 8G or 512M"))?;
         let shift = match unit.trim_start().to_ascii_lowercase().as_str() {
             "%" if value <= 100.0 => return Ok(Size::Percent(value)),
             "%" => return Err(refuse("is more than 100%")),
@@ -50,7 +50,7 @@ impl FromStr for Size {
             "m" | "mb" | "mi" | "mib" => 20,
             "g" | "gb" | "gi" | "gib" => 30,
             "t" | "tb" | "ti" | "tib" => 40,
-            _ => return Err(refuse("has an unknown unit; use K, M, G, T or %")),
+            _ => return Err(refuse("has an unknown unit; use K, M, G or T")),
         };
         let bytes = value * (1u64 << shift) as f64;
         if bytes > LARGEST_SIZE {

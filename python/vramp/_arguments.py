@@ -25,6 +25,8 @@ def invalid(message: str) -> Error:
 
 
 def byte_count(value: Size, name: str) -> int:
+    if isinstance(value, float):
+        raise TypeError(f'`{name}` must be an integer, or text such as "6G", not {value!r}')
     if not isinstance(value, str):
         return _whole_number(value, name, bits=64)
     count = ctypes.c_size_t()

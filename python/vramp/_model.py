@@ -131,13 +131,18 @@ class Model(Resource):
             return code
 
         super().__init__(handle, destroy)
-        self._owners = owners
+        self._owners, self._budget = owners, options.budget
         if name is not None:
             check(library().vramp_model_set_name(handle, c_string(name, "name")))
 
     @property
     def device(self) -> int:
         return self._device
+
+    @property
+    def budget(self) -> int | None:
+        """The limit that was set, if any."""
+        return self._budget or None
 
     def declare(self, size: Size, source: HostSource | FileSource, *, offset: Size | None = None) -> Weight:
         """Adds a weight, at `offset` from the model's base if that is given. It loads nothing."""
@@ -179,7 +184,9 @@ class Model(Resource):
 
     def set_budget(self, budget: Size | None) -> None:
         """Changes or removes the budget, and plans for it at once."""
-        check(library().vramp_model_set_budget(self._handle, _budget(budget)))
+        limit = _budget(budget)
+        check(library().vramp_model_set_budget(self._handle, limit))
+        self._budget = limit
 
     def estimate(
         self, budget: Size | None = None, *, compute_seconds: float = 0.0, link_bytes_per_second: float | None = None

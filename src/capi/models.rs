@@ -82,7 +82,9 @@ unsafe fn open(runtime: &Runtime, source: *const vramp_source_t, size: usize) ->
             (false, None) if source.host.addr().checked_add(size).is_some() => {
                 Ok(runtime.transfers().memory(HostBytes::new(source.host.cast(), size)))
             }
-            (true, Some(path)) => runtime.transfers().file(Path::new(path), source.file_offset, size),
+            (true, Some(path)) => {
+                runtime.transfers().file(Path::new(path), source.file_offset, size).map(Source::under_any_name)
+            }
             _ => Err(ErrorKind::InvalidArgument.because("`source` must have either a range of host memory or a path")),
         }?;
         let has = |flag| source.flags & flag != 0;

@@ -67,7 +67,7 @@ impl OpenFile {
     }
 
     /// Costs one system call unless the file's names have changed. `offset` is for the message.
-    pub fn check(&self, offset: usize) -> Result<()> {
+    pub fn check(&self, offset: usize, needs_name: bool) -> Result<()> {
         let now = file::facts_of(&self.file).map_err(|error| file_error(&self.path, offset, error))?;
         let Version(then) = self.version;
         if now.len < then.len {
@@ -80,9 +80,12 @@ impl OpenFile {
         if now.status == then.status {
             return Ok(());
         }
-        self.check_path(offset)?;
         // `cp -p` sets the date back.
-        if self.watch.as_ref().is_some_and(|watch| watch.has_seen_no_write(&self.file)) {
+        let is_unwritten = self.watch.as_ref().is_some_and(|watch| watch.has_seen_no_write(&self.file));
+        if needs_name || !is_unwritten {
+            self.check_path(offset)?;
+        }
+        if is_unwritten {
             return Ok(());
         }
         Err(file_error(
@@ -112,7 +115,7 @@ impl OpenFile {
     /// Goes on after short and interrupted reads, and uses no file position.
     pub fn read(&self, offset: usize, buffer: &mut [u8]) -> Result<()> {
         file::read_at(&self.file, buffer, offset as u64).or_else(|error| {
-            self.check(offset)?;
+            self.check(offset, false)?;
             Err(file_error(&self.path, offset, format_args!("cannot read {} bytes: {error}", buffer.len())))
         })
     }

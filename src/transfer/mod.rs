@@ -130,14 +130,13 @@ impl Transfers {
     /// `repeated` says that these bytes will be sent again and again, so that locking them pays. Bytes that are not
     /// locked are read before it returns, which may wait for the stream but never for other work.
     pub fn upload(&self, context: Context, stream: Stream, to: usize, from: &Source, repeated: bool) -> Result<()> {
-        let check_file = || from.file().map_or(Ok(()), |file| file.check(from.offsets.start));
         let address = |offset: usize| to + (offset - from.offsets.start);
         let demand = Demand { context, repeated };
         let locking_pays =
             |piece: &&Arc<Piece>| from.may_lock && (repeated || (from.is_file() && !piece.is_file_on_first_reading()));
         let read = |offset, buffer: &mut [u8]| from.read(offset, buffer);
         self.on_stream(context, stream, to, from.len(), |target| {
-            check_file()?;
+            from.check()?;
             // Other threads only read: the driver locks one range at a time, and queues no copy meanwhile.
             self.work_ahead(from.pieces().iter().skip(1).filter(locking_pays), demand, |piece, _| piece.populate());
             let mut was_read = false;
@@ -161,7 +160,7 @@ impl Transfers {
                 }
             }
             // A change made during the reading would have mixed old bytes with new.
-            if was_read { check_file() } else { Ok(()) }
+            if was_read { from.check() } else { Ok(()) }
         })
     }
 

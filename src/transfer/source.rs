@@ -43,6 +43,7 @@ pub struct Source {
     origin: Arc<Origin>,
     pub(super) offsets: Range<usize>,
     pub(super) may_lock: bool,
+    needs_name: bool,
 }
 
 /// No bytes.
@@ -59,12 +60,17 @@ impl Source {
     }
 
     pub(super) fn whole(origin: Arc<Origin>) -> Self {
-        Self { offsets: 0..origin.store.len(), origin, may_lock: true }
+        Self { offsets: 0..origin.store.len(), origin, may_lock: true, needs_name: true }
     }
 
     /// vramp will lock none of it. What is not locked already goes through the ring.
     pub fn never_locked(self) -> Self {
         Self { may_lock: false, ..self }
+    }
+
+    /// Its file may be moved, replaced or deleted, since the open one keeps its bytes.
+    pub fn under_any_name(self) -> Self {
+        Self { needs_name: false, ..self }
     }
 
     pub fn len(&self) -> usize {
@@ -97,10 +103,15 @@ impl Source {
         (follows && self.may_lock == next.may_lock).then(joined)
     }
 
-    /// Fails if its file has been cut short, changed or replaced since it was opened.
+    /// Fails if its file has been cut short or changed since it was opened, or has lost a name that it needs.
     pub fn verify(&self) -> Result<()> {
-        self.file()
-            .map_or(Ok(()), |file| file.check(self.offsets.start).and_then(|()| file.check_path(self.offsets.start)))
+        self.check()?;
+        self.file().filter(|_| self.needs_name).map_or(Ok(()), |file| file.check_path(self.offsets.start))
+    }
+
+    /// Like `verify`, but cheaper, and blind to a folder that has moved.
+    pub(super) fn check(&self) -> Result<()> {
+        self.file().map_or(Ok(()), |file| file.check(self.offsets.start, self.needs_name))
     }
 
     pub fn is_file(&self) -> bool {

@@ -58,6 +58,7 @@ def test_the_cpu_suite_passes_on_the_gpu(started, suite):
     finished = started[suite].result()
     if finished.returncode:
         pytest.fail(finished.stdout + finished.stderr, pytrace=False)
+    print(finished.stdout)
 
 
 def test_threads_share_a_model_with_the_stream_ordered_allocator():

@@ -103,7 +103,7 @@ ON_A_GPU = {
     "meta_parameters": Frame(
         """
         import torch, vramp.torch
-        from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
+        from transformers import AutoModelForCausalLM, LlamaConfig
         sizes = dict(hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=2, vocab_size=99)
         original = AutoModelForCausalLM.from_config(LlamaConfig(**sizes)).eval()
         folder, prompt = "llama", torch.tensor([[5, 6, 7]])

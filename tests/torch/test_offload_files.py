@@ -56,7 +56,7 @@ def test_shards_with_an_index(device, original, state, tmp_path):
     files = {key: f"part-{number % 3}.safetensors" for number, key in enumerate(state)}
     for name in set(files.values()):
         save_file({key: state[key] for key in state if files[key] == name}, tmp_path / name)
-    assert_refused(empty(), "FILE", "name one of part-0", weights=tmp_path)
+    assert_refused(empty(), "FILE", "several checkpoints.*: part-0", weights=tmp_path)
     index = tmp_path / "model.safetensors.index.json"
     index.write_text(json.dumps({"weight_map": files}))
     for weights in (index, tmp_path):
@@ -82,6 +82,23 @@ def test_a_sharded_variant_is_used_only_if_it_is_alone(device, original, state, 
 def test_an_index_that_names_no_file(tmp_path, name):
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"shift": name}}))
     assert_refused(empty(), "FILE", "beside the index|too long", weights=tmp_path)
+
+
+def test_a_file_beside_an_index_of_its_own_name_is_ambiguous(state, path):
+    path.with_name("model.safetensors.index.json").write_text(json.dumps({"weight_map": {}}))
+    assert_refused(empty(), "FILE", "model.safetensors.index.json, model.safetensors ", weights=path.parent)
+
+
+def test_a_path_as_people_type_it(device, original, path, monkeypatch):
+    monkeypatch.setenv("HOME", str(path.parent))
+    assert_same_model(offload(empty(), weights="~/model.safetensors"), original, device)
+    assert_refused(empty(), "FILE", "folder on this machine", weights="distilbert/distilgpt2")
+    with pytest.raises(TypeError, match="`weights` must be a path, not list"):
+        offload(empty(), weights=[path])
+
+
+def test_a_meta_tensor_has_no_value_to_keep(path):
+    assert_refused(empty(), "INVALID_ARGUMENT", "no value to keep", weights=path, rename=lambda name: None)
 
 
 def test_a_path_that_is_too_long(tmp_path):

@@ -188,6 +188,23 @@ def test_a_lent_file_that_another_process_changes_is_an_error(device, path, chan
             use()
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        "shutil.rmtree(os.path.dirname(sys.argv[1]))",
+        "os.rename(os.path.dirname(sys.argv[1]), os.path.dirname(sys.argv[1]) + '-moved')",
+        "open(sys.argv[1] + '.new', 'w').close(); os.replace(sys.argv[1] + '.new', sys.argv[1])",
+        "os.chmod(sys.argv[1], 0o400); os.link(sys.argv[1], sys.argv[1] + '.link')",
+    ],
+    ids=["deleted", "moved", "replaced", "relabelled"],
+)
+def test_a_lent_file_that_keeps_its_bytes_keeps_its_model(device, path, change):
+    model = offload(empty_stack(), weights=path, budget=BUDGET)
+    in_another_process(change, path)
+    assert differing_layers(model, stack(), device) == []
+    assert same_state(vramp.torch.restore(model).state_dict(), stack().state_dict())
+
+
 def test_a_write_in_a_late_pass_of_a_model_that_fits_is_kept(device):
     model = offload(stack())
     assert all(differing_layers(model, stack(), device) == [] for _ in range(2))

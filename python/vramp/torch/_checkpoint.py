@@ -113,6 +113,10 @@ class Entry:
 def read_entries(location: str | os.PathLike[str]) -> dict[str, Entry]:
     """The tensors of one file, of the shards that an index names, or of a folder that holds either."""
     path = Path(location).absolute()
+    try:
+        path.stat()
+    except OSError as error:
+        raise bad_file(path, f"{error.strerror}; `weights` is a file or folder on this machine") from error
     if os.path.isdir(path):
         path = _only_checkpoint_in(path)
     return _read_index(path) if path.suffix == ".json" else _read_header(Shard(path))
@@ -126,15 +130,23 @@ def _only_checkpoint_in(folder: Path) -> Path:
 
     # A variant, as in model.fp16.safetensors or model.safetensors.index.fp16.json, is used only when named or alone.
     found = plain(indexes) or plain(files) or indexes or files
+    # Saving again with other shards leaves both, and either may be the stale one.
+    found += [file for file in files if file.with_name(f"{file.name}.index.json") in found]
     if len(found) != 1:
         names = ", ".join(path.name for path in found)
-        raise bad_file(folder, f"name one of {names}" if found else "the folder holds no safetensors file")
+        raise bad_file(
+            folder,
+            f"there are several checkpoints, so give `weights` the path of one: {names}"
+            if found
+            else "the folder holds no safetensors file",
+        )
     return found[0]
 
 
 def _read_json(shard: Shard, offset: int, size: int) -> dict[str, Any]:
     if size > LARGEST_HEADER:
-        raise bad_file(shard.path, f"not safetensors: a header of {size} bytes is over the limit of {LARGEST_HEADER}")
+        problem = f"not safetensors: a header of {size} bytes is over the limit of {LARGEST_HEADER}"
+        raise bad_file(shard.path, f"{problem}; it may be a Git LFS pointer, or a format that needs `from_pretrained`")
     try:
         content = json.loads(shard.read(offset, size))
     except (ValueError, RecursionError) as error:

@@ -5,6 +5,10 @@ from collections.abc import Sequence
 from .. import Error, ErrorCode
 
 MOST_NAMED = 3
+HINTS = {
+    ErrorCode.UNSUPPORTED: "; a CUDA graph needs `with vramp.torch.held(model)`",
+    ErrorCode.FILE: "; the model had no other copy, so load it again",
+}
 
 
 def unsupported(message: str) -> Error:
@@ -13,8 +17,7 @@ def unsupported(message: str) -> Error:
 
 def explained(error: Error, subject: str) -> Error:
     """A failed acquire, in PyTorch's terms."""
-    hint = "; a CUDA graph needs `with vramp.torch.held(model)`" if error.code == ErrorCode.UNSUPPORTED else ""
-    return Error(error.code, f"{subject}: {error.message}{hint}")
+    return Error(error.code, f"{subject}: {error.message}{HINTS.get(error.code, '')}")
 
 
 def no_address(name: str) -> str:

@@ -25,6 +25,7 @@ SPARSE_PARTS = {
 }
 # Converting a model assigns one weight for each operation, so this keeps up, and bounds what shared ones cost.
 SETTLED_BY_AN_OPERATION = 4
+PAGES_AT_THE_ENDS = 4 << 20
 
 
 class GuardedTensor(torch.Tensor):
@@ -139,6 +140,9 @@ def _assign(guarded: GuardedTensor, values: torch.Tensor) -> None:
         old.check_room_for_a_copy(values.nbytes)
         weight = StreamedWeight(old.name, values.nbytes, old.store, old.backend)
         weight.make_ordinary(storage)
+        # A weight that has outgrown the budget would stop every other from streaming.
+        if old.store.budget is not None and weight.size > max(old.size, old.store.budget - PAGES_AT_THE_ENDS):
+            weight.anchor()
     at_once(
         partial(torch.Tensor.data.__set__, guarded, GuardedTensor(weight, values)),
         partial(guarded.__dict__.update, _weight=weight, _unguarded=None),

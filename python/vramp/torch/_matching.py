@@ -36,7 +36,9 @@ def find_entries(
             tied = listed([found[0].key, *differing])
             raise invalid(f"{tied} are tied in the model, but differ in {os.fspath(weights)}; {WAY_THAT_WORKS}")
         member.entry = next(iter(found), None)
-        if not found and (keys or member.tensor.is_meta):
+        if not keys and member.tensor.is_meta:
+            raise invalid(f"`{member.names[0]}` is on the meta device, so it has no value to keep; add it afterwards")
+        if keys and not found:
             missing.append(member)
     if missing:
         used = {member.entry.key for member in members if member.entry}
@@ -49,7 +51,7 @@ def _lacking(missing: list[Member], unused: list[str], weights: Location) -> Err
     if not any(member.saved for member in missing):
         return invalid(f"{lack}; build the model under `vramp.torch.meta_parameters()`, which leaves buffers real")
     others = f", and has {listed(unused)} to spare" if unused else ""
-    return invalid(f"{lack}{others}; {WAY_THAT_WORKS}, or pass `rename=`")
+    return invalid(f"{lack}{others}; {WAY_THAT_WORKS}; or tie what is tied, and pass `rename=` for the rest")
 
 
 def _check_entry(entry: Entry, member: Member) -> None:

@@ -57,9 +57,10 @@ def _acquire_together(weights: list[_weight.StreamedWeight]) -> None:
 
 
 def restore(target: object) -> None:
-    models = [model for model in models_in(target).values() if model in stores or guarded_parameters(model)]
-    if not models and isinstance(target, nn.Module):
-        raise _not_offloaded(target)
+    found = models_in(target)
+    models = [model for model in found.values() if model in stores or guarded_parameters(model)]
+    if "" in found and found[""] not in models:
+        raise _not_offloaded(found[""])
     with torch.inference_mode(False), torch.no_grad(), _holds.changes:
         _holds.clear_abandoned()
         for model in models:

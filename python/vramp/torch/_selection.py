@@ -13,12 +13,23 @@ from ._matching import find_entries
 from ._members import Member, members_of
 
 
-@dataclass(frozen=True)
+@dataclass
 class Options:
     weights: str | os.PathLike[str] | None
     rename: Callable[[str], str | None] | None
     keep: Collection[str]
     smallest_streamed: Size
+
+    def __post_init__(self) -> None:
+        for name, is_right, kind in (
+            ("weights", isinstance(self.weights, str | os.PathLike | None), "a path"),
+            ("rename", self.rename is None or callable(self.rename), "a function"),
+            ("keep", isinstance(self.keep, Collection), "a list of names"),
+        ):
+            if not is_right:
+                raise TypeError(f"`{name}` must be {kind}, not {type(getattr(self, name)).__name__}")
+        if self.weights is not None:
+            self.weights = os.path.expanduser(self.weights)
 
 
 def select(model: nn.Module, options: Options) -> list[Member]:

@@ -56,7 +56,9 @@ def to_offload(target: object, options: Options) -> list[tuple[nn.Module, Option
             weights = Path(options.weights, name) if on_meta and options.weights is not None else None
             chosen.append((model, dataclasses.replace(options, weights=weights, keep=kept)))
     if options.weights is not None and all(own.weights is None for _, own in chosen):
-        raise invalid("`weights=` is for components built under `meta_parameters()`, and this pipeline has none")
+        raise invalid(
+            "`weights=` is for components with meta parameters, and this pipeline has none; use `from_config`"
+        )
     return chosen
 
 
