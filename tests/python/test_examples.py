@@ -28,7 +28,9 @@ def test_an_example_pages_weights_and_replays_allocations(language, tmp_path):
 def test_the_engine_streams_a_model_from_a_file(tmp_path):
     engine = compile_cpp(ROOT / "examples" / "stream_engine.cpp", tmp_path / "engine")
     printed = output(engine, tmp_path / "weights", LD_PRELOAD=SIMULATOR, VRAMP_STATS=tmp_path / "stats.json")
-    copied, late = map(int, re.findall(r"verified: copied (\d+) MiB, (\d+) weights", printed)[-1])
+    passes = re.findall(r"verified: copied (\d+) MiB, (\d+) weights", printed)
+    # The first pass loads everything, and from the third on the measured times may bring a new plan.
+    _, (copied, late), _, _ = ([int(figure) for figure in figures] for figures in passes)
     assert 128 <= copied < 170 and late == 0
     (device,) = json.loads((tmp_path / "stats.json").read_text())["devices"]
     assert device["peak_held_bytes"] <= (64 + 2) * MIB

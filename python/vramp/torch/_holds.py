@@ -55,7 +55,8 @@ def holding(weights: Sequence[Holdable], run: Callable[[], Result], *, may_repea
         else:
             # cuBLAS and cuDNN allocate for each new thread, and have a status of their own for failing to.
             is_short = may_repeat and (isinstance(error, torch.OutOfMemoryError) or "_ALLOC_FAILED" in str(error))
-        if not is_short:
+        # PyTorch's cache cannot be emptied during a capture.
+        if not is_short or any(weight.backend.is_capturing() for weight in weights):
             raise
     with changes:
         _make_room()
