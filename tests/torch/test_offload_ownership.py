@@ -82,7 +82,7 @@ def test_offloading_and_restoring_never_take_a_second_models_worth_of_memory(lea
 
         monkeypatch.setattr(vramp.Model, name, watched)
     vramp.torch.restore(offload(model, budget="64M"))
-    assert peaks and max(peaks) - before < 128 * MIB, "the model has 256 MiB"
+    assert peaks and max(peaks) - before < 80 * MIB, "the model has 256 MiB"
 
 
 def test_what_was_taken_before_acts_as_after_cuda(device):

@@ -185,10 +185,7 @@ def _dispatch(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any
                 weight.settle()
             return result
     if traits.copies and _copies_to_host(args, kwargs):
-        # Every save begins this way, and may go on to replace files whose weights it has not asked for yet.
-        if weights[0].lender is not None and len(args) == 1 and kwargs.get("dtype") in (None, args[0].dtype):
-            _loans.end_for(weights[0].store, "copying a model that was given `weights=` to the CPU")
-        return _call(operator, args, kwargs, _on_host)
+        return _copy_to_host(operator, args, kwargs)
     run = partial(_call, operator, args, kwargs, _unguarded)
     result = (
         _holds.holding(weights, run, may_repeat=not (traits.written or traits.is_batch_norm))
@@ -219,6 +216,21 @@ def _written(traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> l
 def _copies_to_host(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     target = args[0].device if len(args) > 1 else kwargs.get("device")
     return target is not None and target.type == "cpu"
+
+
+def _copy_to_host(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if len(args) > 1 or kwargs.get("dtype") not in (None, args[0].dtype):
+        return _call(operator, args, kwargs, _on_host)
+    (guarded,) = args
+    # Every save begins this way, and may go on to replace files whose weights it has not asked for yet.
+    if guarded._weight.lender is not None:
+        _loans.end_for(guarded._weight.store, "copying a model that was given `weights=` to the CPU")
+    values = _on_host(guarded)
+    # It is a copy already, and a second would leave a hole of its size in the C heap.
+    is_as_asked = values.is_contiguous() and not (values.is_conj() or values.is_neg() or kwargs.get("pin_memory"))
+    if is_as_asked and kwargs.get("memory_format") in (None, torch.preserve_format):
+        return values
+    return operator(values, **kwargs)
 
 
 def _on_host(guarded: GuardedTensor) -> torch.Tensor:
