@@ -185,6 +185,11 @@ impl Arena {
         self.contexts.first().copied()
     }
 
+    /// The device's own, and its peers'.
+    pub fn contexts_with_access(&self) -> impl Iterator<Item = Context> + use<> {
+        [self.contexts.as_slice(), &self.peer_contexts].concat().into_iter()
+    }
+
     /// Marks everything queued on the device and its peers, for memory whose streams are unknown.
     pub fn mark_device(&mut self) -> Marks {
         self.contexts.iter().chain(&self.peer_contexts).map(|context| self.timeline.mark_context(*context)).collect()
@@ -210,11 +215,6 @@ impl Arena {
 
     pub fn free_memory(&self, info: MemoryInfo) -> usize {
         self.gauge.free(info).try_into().unwrap_or(0)
-    }
-
-    /// Whether the driver's own allocator goes on when the device is full.
-    pub fn overcommits(&self) -> bool {
-        matches!(self.gauge, Gauge::Allowance(_))
     }
 
     /// Whether addresses taken ahead of need would keep freed memory from the driver.

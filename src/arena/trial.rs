@@ -4,6 +4,8 @@ use super::{Arena, Claim, Marks, Need, PageId, Usage};
 use crate::driver::{DriverResult, PageFeatures, twice};
 use crate::os;
 
+/// Older drivers lack calls that vramp makes, for pools, captures and finding functions.
+const OLDEST_CUDA: (i32, i32) = (11, 4);
 const CLAIM: Claim = Claim { queue: None, keep_headroom: false, can_wait: false, on_host: false };
 /// In small pages. Some drivers check a call against the sizes of the reservation's other mappings.
 const MIXED_SIZES: [usize; 4] = [2, 3, 1, 16];
@@ -11,6 +13,11 @@ const MIXED_SIZES: [usize; 4] = [2, 3, 1, 16];
 impl Arena {
     /// Returns the features that plain memory gets, or why mapping cannot be used.
     pub fn try_mapping(&mut self) -> Result<PageFeatures, String> {
+        let version = twice(|| self.driver.version()).map_err(|error| error.to_string())?;
+        if !self.driver.is_hip() && version < OLDEST_CUDA {
+            let ((major, minor), (needed_major, needed_minor)) = (version, OLDEST_CUDA);
+            return Err(format!("the driver is for CUDA {major}.{minor}, and vramp needs {needed_major}.{needed_minor}"));
+        }
         // One failure can be a passing fault, and giving up is for the life of the process.
         let supported = twice(|| self.driver.supports_mapping(self.device));
         if !supported.map_err(|error| error.to_string())? {

@@ -88,7 +88,7 @@ pub extern "C" fn vramp_last_error() -> *const c_char {
 #[inline]
 pub(super) fn guarded(body: impl FnOnce(&'static Runtime) -> Result<()>) -> vramp_error_t {
     without_driver(|| {
-        let runtime = super::process::instance()?;
+        let runtime = super::loading::instance()?;
         let outcome = body(runtime);
         runtime.report_drops();
         outcome

@@ -8,6 +8,7 @@ mod errors;
 mod graphs;
 mod host_buffers;
 mod listeners;
+mod loading;
 mod models;
 mod plans;
 mod process;

@@ -1,16 +1,13 @@
-//! Loading, settings and statistics.
+//! Settings and statistics.
 
 use std::ffi::{c_char, c_int};
-use std::panic::catch_unwind;
-use std::sync::LazyLock;
 
 use super::convert::{optional_text, read_sized, required, text, write_sized};
 use super::errors::{guarded, vramp_error_t, without_driver};
 use crate::driver::Ordinal;
-use crate::error::{ErrorKind, Result};
+use crate::error::ErrorKind;
 use crate::runtime::{DeviceStats, Runtime};
 use crate::size::Size;
-use crate::{hooks, os};
 
 /// Settings for `vramp_init`. Each is text as on the command line ("8G", "80%", "0=8G,1=20G"), or null for no change.
 #[repr(C)]
@@ -23,53 +20,6 @@ pub struct vramp_settings_t {
     pub headroom: *const c_char,
     /// The most host memory that vramp may lock or fill. "0" is the default, three quarters of what is available.
     pub max_host: *const c_char,
-}
-
-fn is_first_copy() -> bool {
-    static IS_FIRST_COPY: LazyLock<bool> = LazyLock::new(|| {
-        let first =
-            os::Library::already_loaded(os::VRAMP_LIBRARY).and_then(|library| library.address_of("vramp_version"));
-        let is_ours = first.map(|address| os::same_binary(address, instance as *const () as usize));
-        if is_ours == Some(true) {
-            silence_panics();
-        }
-        is_ours != Some(false)
-    });
-    *IS_FIRST_COPY
-}
-
-/// The shared library's copy of the standard library is vramp's alone, so the host's own handling is untouched.
-fn silence_panics() {
-    std::panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
-}
-
-/// The process's instance, unless another copy of the library has it.
-#[inline]
-pub(super) fn instance() -> Result<&'static Runtime> {
-    if !is_first_copy() {
-        let advice = format!("another copy of vramp is loaded; open it by its bare name, {}", os::VRAMP_LIBRARY);
-        return Err(ErrorKind::Unsupported.because(advice));
-    }
-    hooks::attach()
-}
-
-/// Linux's dynamic loader calls this: `build.rs` makes it the shared library's initialiser.
-///
-/// cbindgen:ignore
-#[unsafe(no_mangle)]
-pub extern "C" fn vramp_on_load() {
-    silence_panics();
-    let _ = catch_unwind(|| is_first_copy().then(hooks::attach_on_load));
-}
-
-/// `vramp run` starts a thread here, after the library has loaded and before the program's own code runs.
-///
-/// cbindgen:ignore
-#[cfg(windows)]
-#[unsafe(no_mangle)]
-pub extern "system" fn vramp_on_inject(_: *mut std::ffi::c_void) -> u32 {
-    vramp_on_load();
-    catch_unwind(hooks::follow_children).is_err().into()
 }
 
 /// The library's version, such as "0.1.0".

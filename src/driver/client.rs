@@ -6,7 +6,7 @@ use std::ops::Deref;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::table::call;
-use super::{Context, CudaGraph, CudaGraphExec, Driver, DriverResult, Occasion, Ordinal, Stream};
+use super::{Choice, Context, CudaGraph, CudaGraphExec, Driver, DriverResult, Ordinal, Stream};
 use crate::error::Result;
 
 pub struct Client(Driver);
@@ -36,18 +36,10 @@ impl Deref for Client {
 impl Client {
     /// Loads and initialises the driver.
     pub fn open() -> Result<Self> {
-        let driver = Driver::open(Occasion::Call)?;
+        let driver = Choice::from_environment().open()?;
         // SAFETY: the call takes no pointers.
         unsafe { call!(driver.table.init, 0) }?;
         Ok(Self(driver))
-    }
-
-    /// Such as "13.0".
-    pub fn version(&self) -> DriverResult<String> {
-        let (mut number, [major, minor]) = (0, if self.is_hip() { [10_000_000, 100_000] } else { [1000, 10] });
-        // SAFETY: the output is a live local.
-        unsafe { call!(self.table.version, &mut number) }?;
-        Ok(format!("{}.{}", number / major, number % major / minor))
     }
 
     pub fn is_simulated(&self) -> bool {
@@ -144,18 +136,18 @@ impl Client {
 
     pub fn upload(&self, address: usize, bytes: &[u8]) -> DriverResult {
         // SAFETY: the copy has read the slice by the time it returns.
-        unsafe { call!(self.table.upload, address, bytes.as_ptr().cast(), bytes.len()) }
+        unsafe { call!(self.table.upload, address, bytes.as_ptr().expose_provenance(), bytes.len()) }
     }
 
     pub fn download(&self, address: usize, bytes: &mut [u8]) -> DriverResult {
         // SAFETY: the copy has filled the slice by the time it returns.
-        unsafe { call!(self.table.download, bytes.as_mut_ptr().cast(), address, bytes.len()) }
+        unsafe { call!(self.table.download, bytes.as_mut_ptr().expose_provenance(), address, bytes.len()) }
     }
 
     /// Queues a copy of one device word to `host[index]`.
     pub fn sample(&self, host: HostBuffer, index: usize, address: usize, stream: Stream) -> DriverResult {
         // SAFETY: the destination is one atomic word that is never freed.
-        unsafe { call!(self.table.download_async, host.0[index].as_ptr().cast(), address, 4, self.native(stream)) }
+        unsafe { call!(self.table.download_async, host.0[index].as_ptr().expose_provenance(), address, 4, self.native(stream)) }
     }
 
     /// Begins a capture in the global mode, the one that is easiest to disturb.

@@ -1,9 +1,9 @@
 //! Devices and their contexts.
 
-use cudarc::driver::sys::CUdevice_attribute;
+use cudarc::driver::sys::{CUctx_flags, CUdevice_attribute};
 
 use super::table::call;
-use super::{Context, Driver, DriverResult, Ordinal, PageFeatures, hip, twice};
+use super::{Context, Driver, DriverResult, GreenContext, Ordinal, PageFeatures, Stream, hip, twice};
 use crate::os;
 
 impl Driver {
@@ -14,11 +14,28 @@ impl Driver {
         Ok(usize::try_from(count).unwrap_or(0))
     }
 
-    fn has(&self, device: Ordinal, attribute: u32) -> DriverResult<bool> {
+    /// The newest CUDA that the driver supports, or HIP's own version.
+    pub fn version(&self) -> DriverResult<(i32, i32)> {
+        let (mut number, [major, minor]) = (0, if self.is_hip() { [10_000_000, 100_000] } else { [1000, 10] });
+        // SAFETY: the output is a live local.
+        unsafe { call!(self.table.version, &mut number) }?;
+        Ok((number / major, number % major / minor))
+    }
+
+    fn attribute(&self, device: Ordinal, attribute: u32) -> DriverResult<i32> {
         let mut value = 0;
         // SAFETY: the output is a live local.
-        unsafe { call!(self.table.device_attribute, &mut value, attribute, device) }?;
-        Ok(value != 0)
+        unsafe { call!(self.table.device_attribute, &mut value, attribute, device) }.map(|()| value)
+    }
+
+    fn has(&self, device: Ordinal, attribute: u32) -> DriverResult<bool> {
+        self.attribute(device, attribute).map(|value| value != 0)
+    }
+
+    /// The NUMA node of the host that is nearest to the device, if the system has nodes.
+    pub(super) fn nearest_node(&self, device: Ordinal) -> Option<i32> {
+        let attribute = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID as u32;
+        (!self.is_hip()).then(|| self.attribute(device, attribute).ok())?.filter(|node| *node >= 0)
     }
 
     pub fn supports_mapping(&self, device: Ordinal) -> DriverResult<bool> {
@@ -30,6 +47,12 @@ impl Driver {
     pub fn is_integrated(&self, device: Ordinal) -> bool {
         let in_cuda = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED as u32;
         twice(|| self.has(device, if self.is_hip() { hip::INTEGRATED } else { in_cuda })).unwrap_or(false)
+    }
+
+    pub fn uuid(&self, device: Ordinal) -> DriverResult<[u8; 16]> {
+        let mut uuid = [0; 16];
+        // SAFETY: the output is a live local.
+        unsafe { call!(self.table.device_uuid, &mut uuid, device) }.map(|()| uuid)
     }
 
     /// How Windows knows the device.
@@ -117,6 +140,32 @@ impl Driver {
         // The host's context must come back, so one failure is not taken as final.
         twice(pop)?;
         result
+    }
+
+    /// Makes the context's copies that take no stream always wait, as `SYNC_MEMOPS` does for one allocation.
+    pub fn synchronise_copies_in(&self, context: Context) -> DriverResult {
+        const SYNC_MEMOPS: u32 = CUctx_flags::CU_CTX_SYNC_MEMOPS as u32;
+        let mut flags = 0;
+        // SAFETY: the output is a live local.
+        self.within(self.owner_behind(context), || unsafe {
+            call!(self.table.context_flags, &mut flags)?;
+            if flags & SYNC_MEMOPS != 0 { Ok(()) } else { call!(self.table.set_context_flags, flags | SYNC_MEMOPS) }
+        })
+    }
+
+    /// The context that owns what is allocated in this one: the primary context for a green one, and otherwise itself.
+    pub fn owner_behind(&self, context: Context) -> Context {
+        if self.table.green_context.function().is_none() {
+            return context;
+        }
+        let contexts = twice(|| self.within(context, || self.stream_contexts(Stream::LEGACY)));
+        contexts.map_or(context, |(owner, _)| owner)
+    }
+
+    pub fn context_of_green(&self, green: GreenContext) -> DriverResult<Context> {
+        let mut context = Context::default();
+        // SAFETY: the program vouches for its handle, and the output is a live local.
+        unsafe { call!(self.table.green_context, &mut context, green) }.map(|()| context)
     }
 
     /// Waits for the current context as `cuMemFree` does, which leaves a capture alone in relaxed mode.

@@ -8,7 +8,7 @@ use cudarc::driver::sys::{
 };
 
 use super::table::call;
-use super::{Driver, DriverResult, Event, HostRange, PointerAttribute, SharedMemory, Stream, twice};
+use super::{Context, Driver, DriverResult, Event, HostRange, PointerAttribute, SharedMemory, Stream, twice};
 
 /// Page-locked memory from the driver, which lasts as long as its context. Its owner must know that no copy is using
 /// it, and that the context lives, before touching the bytes.
@@ -82,9 +82,9 @@ impl Driver {
 
     /// Queues a copy to the first `len` bytes of the buffer.
     pub fn queue_download(&self, to: &mut StagingBuffer, from: usize, len: usize, stream: Stream) -> DriverResult {
-        let target = to.bytes()[..len].as_mut_ptr();
+        let target = to.bytes()[..len].as_mut_ptr().expose_provenance();
         // SAFETY: the target has that length, and freeing it waits for the copy.
-        unsafe { call!(self.table.download_async, target.cast(), from, len, self.native(stream)) }
+        unsafe { call!(self.table.download_async, target, from, len, self.native(stream)) }
     }
 
     /// Queues a copy that must not cross the edge of a registration. Wait for it before the memory is dropped.
@@ -96,15 +96,14 @@ impl Driver {
         stream: Stream,
     ) -> DriverResult {
         let target = to.range().slice(offsets);
-        let pointer = std::ptr::with_exposed_provenance_mut(target.address);
         // SAFETY: the range is writable, and no Rust reference points into it.
-        unsafe { call!(self.table.download_async, pointer, from, target.len, self.native(stream)) }
+        unsafe { call!(self.table.download_async, target.address, from, target.len, self.native(stream)) }
     }
 
     /// Copies after the stream's earlier work, and waits. The target must not cross the edge of a registration.
     pub fn download_and_wait(&self, to: &mut [u8], from: usize, stream: Stream) -> DriverResult {
         // SAFETY: the slice stays borrowed until the stream has passed the copy.
-        unsafe { call!(self.table.download_async, to.as_mut_ptr().cast(), from, to.len(), self.native(stream)) }?;
+        unsafe { call!(self.table.download_async, to.as_mut_ptr().expose_provenance(), from, to.len(), self.native(stream)) }?;
         // The copy must not outlive the borrow, so one failure is not taken as final.
         twice(|| self.finish(stream))
     }
@@ -120,6 +119,27 @@ impl Driver {
     pub fn destroy_stream(&self, stream: Stream) -> DriverResult {
         // SAFETY: the stream came from `create_stream`, and its one owner destroys it once.
         unsafe { call!(self.table.stream_destroy, stream) }
+    }
+
+    /// Runs `work` with a new stream of a context, which lives on until its work is done.
+    pub fn with_stream_in<T>(&self, context: Context, work: impl FnOnce(Stream) -> DriverResult<T>) -> DriverResult<T> {
+        let stream = self.within(context, || self.create_stream())?;
+        let result = work(stream);
+        twice(|| self.destroy_stream(stream)).and(result)
+    }
+
+    /// Runs `work` in the second context. What it queues on the second stream takes its place in the first one's order.
+    pub fn in_step<T>(&self, [home, away]: [(Context, Stream); 2], work: impl FnOnce() -> T) -> DriverResult<T> {
+        let order = |(context, stream): (Context, Stream), (later_context, later): (Context, Stream)| {
+            let event = self.within(context, || self.create_event())?;
+            let recorded = self.within(context, || self.record_event(event, stream));
+            let ordered = recorded.and_then(|()| self.within(later_context, || self.stream_wait_event(later, event)));
+            twice(|| self.destroy_event(event)).and(ordered)
+        };
+        order(home, away)?;
+        let result = self.within(away.0, || Ok(work()));
+        // The work is queued by now, so one failure is not taken as final.
+        twice(|| order(away, home)).and(result)
     }
 
     /// Makes the stream's later work wait for the event as it is recorded now.

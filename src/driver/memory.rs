@@ -8,16 +8,25 @@ use cudarc::driver::sys::{
 };
 
 use super::table::call;
-use super::{Code, Driver, DriverResult, MemoryHandle, Ordinal};
+use super::{Code, Context, Driver, DriverResult, MemoryHandle, Ordinal};
 use crate::os::channel::{self, Descriptor};
 
 const ON_DEVICE: CUmemLocationType = CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
+const IN_LOCALITY_DOMAIN: u32 = 6;
 const FILE_DESCRIPTOR: CUmemAllocationHandleType = CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct MemoryInfo {
     pub free: usize,
     pub total: usize,
+}
+
+impl MemoryInfo {
+    /// The figures under a cap of which nothing is used yet.
+    pub fn within(self, cap: Option<usize>) -> Self {
+        let total = cap.map_or(self.total, |cap| cap.min(self.total));
+        Self { free: self.free.min(total), total }
+    }
 }
 
 /// A `CUmemLocation`, with its kind as a number because a program may pass any.
@@ -34,7 +43,11 @@ impl Location {
     }
 
     pub fn device(self) -> Option<Ordinal> {
-        (self.kind == ON_DEVICE as u32).then_some(self.id)
+        match self.kind {
+            // The number's other bytes name the domain.
+            IN_LOCALITY_DOMAIN => Some(Ordinal(self.id.0 & 0xff)),
+            kind => (kind == ON_DEVICE as u32).then_some(self.id),
+        }
     }
 
     /// # Safety
@@ -80,13 +93,12 @@ pub struct PageFeatures {
     pub on_host: bool,
 }
 
-fn page_properties(device: Ordinal, features: PageFeatures) -> CUmemAllocationProp {
+fn page_properties(location: CUmemLocation, features: PageFeatures) -> CUmemAllocationProp {
     let not_exportable = CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_NONE;
-    let on_host = CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_HOST_NUMA, id: 0 };
     CUmemAllocationProp {
         type_: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
         requestedHandleTypes: if features.exportable { FILE_DESCRIPTOR } else { not_exportable },
-        location: if features.on_host { on_host } else { CUmemLocation { type_: ON_DEVICE, id: device.0 } },
+        location,
         win32HandleMetaData: std::ptr::null_mut(),
         allocFlags: CUmemAllocationProp_st__bindgen_ty_1 {
             compressionType: 0,
@@ -109,10 +121,9 @@ impl Driver {
     pub fn granularity(&self, device: Ordinal) -> DriverResult<usize> {
         const MINIMUM: u32 = 0;
         let mut bytes = 0;
+        let properties = page_properties(CUmemLocation { type_: ON_DEVICE, id: device.0 }, PageFeatures::default());
         // SAFETY: both pointers are to values that outlive the call.
-        unsafe {
-            call!(self.table.granularity, &mut bytes, &page_properties(device, PageFeatures::default()), MINIMUM)
-        }?;
+        unsafe { call!(self.table.granularity, &mut bytes, &properties, MINIMUM) }?;
         Ok(bytes)
     }
 
@@ -140,10 +151,25 @@ impl Driver {
     }
 
     pub fn create_page(&self, device: Ordinal, size: usize, features: PageFeatures) -> DriverResult<MemoryHandle> {
-        let mut handle = MemoryHandle::default();
-        // SAFETY: both pointers are to values that outlive the call.
-        unsafe { call!(self.table.create, &mut handle, size, &page_properties(device, features), 0) }?;
-        Ok(handle)
+        use CUmemLocationType::{CU_MEM_LOCATION_TYPE_HOST as ANY_NODE, CU_MEM_LOCATION_TYPE_HOST_NUMA as NODE};
+        let create = |(type_, id)| {
+            let (mut handle, properties) = (MemoryHandle::default(), page_properties(CUmemLocation { type_, id }, features));
+            // SAFETY: both pointers are to values that outlive the call.
+            unsafe { call!(self.table.create, &mut handle, size, &properties, 0) }.map(|()| handle)
+        };
+        if features.on_host {
+            // A node may be full, a default Docker container may name none, and older drivers must be given one.
+            let (nearest, anywhere) = (self.nearest_node(device), || create((ANY_NODE, 0)));
+            match nearest {
+                Some(node) => create((NODE, node)).or_else(|_| anywhere()),
+                None => anywhere().or_else(|_| create((NODE, 0))),
+            }
+        } else if self.is_hip() {
+            // It makes the page on the current device, whatever the properties say.
+            self.within(Context::of_hip_device(device), || create((ON_DEVICE, device.0)))
+        } else {
+            create((ON_DEVICE, device.0))
+        }
     }
 
     pub fn release_page(&self, handle: MemoryHandle) -> DriverResult {

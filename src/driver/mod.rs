@@ -11,12 +11,14 @@ mod copies;
 pub mod hip;
 mod host;
 mod memory;
+pub mod nvml;
 mod pointers;
 mod pools;
+pub mod shapes;
 mod streams;
 pub mod table;
 
-pub use choice::{Backend, DRIVER_VARIABLE, Occasion, loaded_hip};
+pub use choice::{Backend, Choice, DRIVER_VARIABLE};
 pub use client::{Client, HostBuffer};
 pub use code::{Code, DriverError, DriverResult, twice};
 pub use copies::StagingBuffer;
@@ -26,7 +28,6 @@ pub use pointers::PointerAttribute;
 pub use pools::PoolAttribute;
 pub use streams::CaptureStatus;
 
-use crate::error::Result;
 use crate::os::Library;
 use table::Table;
 
@@ -41,6 +42,8 @@ macro_rules! handles {
 
 handles! {
     Context,
+    /// A share of a device, within its primary context. It has a `Context` of its own too.
+    GreenContext,
     Stream,
     Event,
     Pool,
@@ -94,14 +97,13 @@ pub struct Driver {
 }
 
 impl Driver {
-    /// Loads the driver library without initialising it.
-    pub fn open(occasion: Occasion) -> Result<Self> {
-        let (library, backend) = choice::open(occasion)?;
-        Ok(Self { table: Table::resolve(library, backend), backend, library })
+    /// Whose calls go the same way for now.
+    pub fn duplicate(&self) -> Self {
+        Self { table: self.table.duplicate(), ..*self }
     }
 
     #[inline]
-    fn is_hip(&self) -> bool {
+    pub fn is_hip(&self) -> bool {
         self.backend == Backend::Hip
     }
 

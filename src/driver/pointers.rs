@@ -26,6 +26,8 @@ impl PointerAttribute {
     pub const ACCESS_FLAGS: Self = Self(Attribute::CU_POINTER_ATTRIBUTE_ACCESS_FLAGS as u32);
     pub const POOL: Self = Self(Attribute::CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE as u32);
 
+    /// The value of `ACCESS_FLAGS` for full access.
+    pub const READ_WRITE: usize = 3;
     /// The value of `MEMORY_TYPE` for device memory.
     pub const DEVICE_MEMORY: u32 = CUmemorytype::CU_MEMORYTYPE_DEVICE as u32;
 }
@@ -57,7 +59,7 @@ impl Driver {
     }
 
     /// `None` for host and managed memory.
-    pub(super) fn device_holding(&self, address: usize) -> DriverResult<Option<Ordinal>> {
+    pub fn device_holding(&self, address: usize) -> DriverResult<Option<Ordinal>> {
         let read = |attribute| self.pointer_attribute(address, attribute);
         let on_device = read(PointerAttribute::MEMORY_TYPE)? == PointerAttribute::DEVICE_MEMORY as usize
             && read(PointerAttribute::IS_MANAGED)? == 0;

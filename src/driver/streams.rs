@@ -3,7 +3,7 @@
 use cudarc::driver::sys::{CUevent_flags, CUstreamCaptureMode};
 
 use super::table::call;
-use super::{Code, Context, Driver, DriverResult, Event, Stream, twice};
+use super::{Code, Context, Driver, DriverResult, Event, GreenContext, Stream, twice};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CaptureStatus {
@@ -20,8 +20,18 @@ impl Driver {
         }
         let mut context = Context::default();
         // SAFETY: the program vouches for its stream handle, and the output is a live local.
-        unsafe { call!(self.table.stream_context, stream, &mut context) }?;
-        Ok(context)
+        match unsafe { call!(self.table.stream_context, stream, &mut context) } {
+            // Some drivers refuse the stream of a green context here.
+            Err(error) if error.code == Code::NOT_SUPPORTED => self.context_of_green(self.stream_contexts(stream)?.1),
+            result => result.map(|()| context),
+        }
+    }
+
+    /// The second is null unless the stream is a green context's. The first is then the primary context.
+    pub(super) fn stream_contexts(&self, stream: Stream) -> DriverResult<(Context, GreenContext)> {
+        let (mut context, mut green) = (Context::default(), GreenContext::default());
+        // SAFETY: the program vouches for its stream handle, and the outputs are live locals.
+        unsafe { call!(self.table.stream_contexts, stream, &mut context, &mut green) }.map(|()| (context, green))
     }
 
     pub fn capture_status(&self, stream: Stream) -> CaptureStatus {

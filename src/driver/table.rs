@@ -1,15 +1,16 @@
 //! The driver's entry points, each under the exact versioned name whose signature is declared here: CUDA's, and
 //! then HIP's if it has the same call.
 
-use std::ffi::c_void;
+use std::ffi::{c_char, c_void};
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use cudarc::driver::sys::CUmemAllocationProp;
 
 use super::hip::{DeviceProperties, Extent, PitchedPointer, PointerDescription};
+use super::shapes::{BatchedLayers, CopyAttributes, Layers, Rows};
 use super::{
-    Backend, Code, Context, CudaGraph, CudaGraphExec, DriverError, Event, Grant, IpcHandle, Location, MemoryHandle,
+    Backend, Code, Context, CudaGraph, CudaGraphExec, DriverError, Event, Grant, GreenContext, IpcHandle, Location, MemoryHandle,
     Ordinal, Pool, Stream,
 };
 use crate::os::Library;
@@ -25,11 +26,15 @@ pub struct Entry<F> {
 }
 
 impl<F: Copy> Entry<F> {
-    fn resolve(library: Library, name: &'static str, take_last_error: Option<TakeLastError>) -> Self {
+    pub(super) fn resolve(library: Library, name: &'static str, take_last_error: Option<TakeLastError>) -> Self {
         let address = AtomicUsize::new(
             Some(name).filter(|name| !name.is_empty()).and_then(|name| library.address_of(name)).unwrap_or(0),
         );
         Self { name, address, take_last_error, signature: PhantomData }
+    }
+
+    fn duplicate(&self) -> Self {
+        Self { address: AtomicUsize::new(self.address.load(Ordering::Acquire)), ..*self }
     }
 
     /// HIP keeps a failure for `hipGetLastError`, where the program would take it for its own.
@@ -91,6 +96,15 @@ macro_rules! entry_points {
                 let take = take.map(|address| unsafe { std::mem::transmute::<usize, TakeLastError>(address) });
                 Self { $($field: Entry::resolve(library, if is_hip { concat!($($hip)?) } else { $cuda }, take),)* }
             }
+
+            pub(super) fn duplicate(&self) -> Self {
+                Self { $($field: self.$field.duplicate(),)* }
+            }
+
+            /// Sends all later calls to another copy of the same driver.
+            pub fn follow(&self, other: &Self) {
+                $(self.$field.address.store(other.$field.address.load(Ordering::Acquire), Ordering::Release);)*
+            }
         }
 
         /// Each of HIP's names, or nothing, with the sizes of its arguments.
@@ -102,9 +116,11 @@ macro_rules! entry_points {
 entry_points! {
     init = "cuInit" | "hipInit"(u32);
     version = "cuDriverGetVersion" | "hipRuntimeGetVersion"(*mut i32);
+    find = "cuGetProcAddress"(*const c_char, *mut usize, i32, u64);
     device_count = "cuDeviceGetCount" | "hipGetDeviceCount"(*mut i32);
     device_name = "cuDeviceGetName" | "hipDeviceGetName"(*mut u8, i32, Ordinal);
     device_attribute = "cuDeviceGetAttribute" | "hipDeviceGetAttribute"(*mut i32, u32, Ordinal);
+    device_uuid = "cuDeviceGetUuid_v2"(*mut [u8; 16], Ordinal);
     device_luid = "cuDeviceGetLuid"(*mut [u8; 8], *mut u32, Ordinal);
     device_total = "cuDeviceTotalMem_v2" | "hipDeviceTotalMem"(*mut usize, Ordinal);
 
@@ -119,6 +135,11 @@ entry_points! {
     context_create_v4 = "cuCtxCreate_v4"(*mut Context, usize, u32, Ordinal);
     context_destroy = "cuCtxDestroy_v2"(Context);
     context_destroy_v1 = "cuCtxDestroy"(Context);
+    context_detach = "cuCtxDetach"(Context);
+    green_context = "cuCtxFromGreenCtx"(*mut Context, GreenContext);
+    green_destroy = "cuGreenCtxDestroy"(GreenContext);
+    context_flags = "cuCtxGetFlags"(*mut u32);
+    set_context_flags = "cuCtxSetFlags"(u32);
     enable_peer = "cuCtxEnablePeerAccess"(Context, u32);
     disable_peer = "cuCtxDisablePeerAccess"(Context);
     context_current = "cuCtxGetCurrent"(*mut Context);
@@ -176,6 +197,7 @@ entry_points! {
     stream_destroy = "cuStreamDestroy_v2" | "hipStreamDestroy"(Stream);
     stream_destroy_v1 = "cuStreamDestroy"(Stream);
     stream_context = "cuStreamGetCtx"(Stream, *mut Context);
+    stream_contexts = "cuStreamGetCtx_v2"(Stream, *mut Context, *mut GreenContext);
     stream_synchronize = "cuStreamSynchronize" | "hipStreamSynchronize"(Stream);
     stream_wait_event = "cuStreamWaitEvent" | "hipStreamWaitEvent"(Stream, Event, u32);
     stream_wait_value = "cuStreamWaitValue32_v2"(Stream, usize, u32, u32);
@@ -195,6 +217,12 @@ entry_points! {
     begin_capture_ptsz = "cuStreamBeginCapture_v2_ptsz" | "hipStreamBeginCapture_spt"(Stream, u32);
     begin_capture_to = "cuStreamBeginCaptureToGraph" | "hipStreamBeginCaptureToGraph"(Stream, CudaGraph, usize, usize, usize, u32);
     begin_capture_to_ptsz = "cuStreamBeginCaptureToGraph_ptsz"(Stream, CudaGraph, usize, usize, usize, u32);
+    begin_recapture = "cuStreamBeginRecaptureToGraph"(Stream, u32, CudaGraph, usize, usize);
+    begin_recapture_ptsz = "cuStreamBeginRecaptureToGraph_ptsz"(Stream, u32, CudaGraph, usize, usize);
+    begin_graphics_capture = "cuStreamBeginCaptureToCig"(Stream, usize);
+    begin_graphics_capture_ptsz = "cuStreamBeginCaptureToCig_ptsz"(Stream, usize);
+    end_graphics_capture = "cuStreamEndCaptureToCig"(Stream);
+    end_graphics_capture_ptsz = "cuStreamEndCaptureToCig_ptsz"(Stream);
     end_capture = "cuStreamEndCapture" | "hipStreamEndCapture"(Stream, *mut CudaGraph);
     end_capture_ptsz = "cuStreamEndCapture_ptsz" | "hipStreamEndCapture_spt"(Stream, *mut CudaGraph);
     graph_instantiate = "cuGraphInstantiateWithFlags" | "hipGraphInstantiateWithFlags"(*mut CudaGraphExec, CudaGraph, u64);
@@ -207,11 +235,51 @@ entry_points! {
     host_register = "cuMemHostRegister_v2" | "hipHostRegister"(usize, usize, u32);
     host_unregister = "cuMemHostUnregister" | "hipHostUnregister"(usize);
     fill_async = "cuMemsetD32Async" | "hipMemsetD32Async"(usize, u32, usize, Stream);
-    upload = "cuMemcpyHtoD_v2" | "hipMemcpyHtoD"(usize, *const c_void, usize);
+
+    upload = "cuMemcpyHtoD_v2" | "hipMemcpyHtoD"(usize, usize, usize);
+    upload_ptds = "cuMemcpyHtoD_v2_ptds"(usize, usize, usize);
     upload_async = "cuMemcpyHtoDAsync_v2" | "hipMemcpyHtoDAsync"(usize, usize, usize, Stream);
-    download = "cuMemcpyDtoH_v2" | "hipMemcpyDtoH"(*mut c_void, usize, usize);
-    download_async = "cuMemcpyDtoHAsync_v2" | "hipMemcpyDtoHAsync"(*mut c_void, usize, usize, Stream);
+    upload_async_ptsz = "cuMemcpyHtoDAsync_v2_ptsz"(usize, usize, usize, Stream);
+    download = "cuMemcpyDtoH_v2" | "hipMemcpyDtoH"(usize, usize, usize);
+    download_ptds = "cuMemcpyDtoH_v2_ptds"(usize, usize, usize);
+    download_async = "cuMemcpyDtoHAsync_v2" | "hipMemcpyDtoHAsync"(usize, usize, usize, Stream);
+    download_async_ptsz = "cuMemcpyDtoHAsync_v2_ptsz"(usize, usize, usize, Stream);
+    copy_on_device = "cuMemcpyDtoD_v2"(usize, usize, usize);
+    copy_on_device_ptds = "cuMemcpyDtoD_v2_ptds"(usize, usize, usize);
     copy_async = "cuMemcpyDtoDAsync_v2" | "hipMemcpyDtoDAsync"(usize, usize, usize, Stream);
+    copy_async_ptsz = "cuMemcpyDtoDAsync_v2_ptsz"(usize, usize, usize, Stream);
+    copy_any = "cuMemcpy"(usize, usize, usize);
+    copy_any_ptds = "cuMemcpy_ptds"(usize, usize, usize);
+    copy_any_async = "cuMemcpyAsync"(usize, usize, usize, Stream);
+    copy_any_async_ptsz = "cuMemcpyAsync_ptsz"(usize, usize, usize, Stream);
+    copy_rows = "cuMemcpy2D_v2"(*const Rows);
+    copy_rows_ptds = "cuMemcpy2D_v2_ptds"(*const Rows);
+    copy_unaligned_rows = "cuMemcpy2DUnaligned_v2"(*const Rows);
+    copy_unaligned_rows_ptds = "cuMemcpy2DUnaligned_v2_ptds"(*const Rows);
+    copy_rows_async = "cuMemcpy2DAsync_v2"(*const Rows, Stream);
+    copy_rows_async_ptsz = "cuMemcpy2DAsync_v2_ptsz"(*const Rows, Stream);
+    copy_volume = "cuMemcpy3D_v2"(*const Layers);
+    copy_volume_ptds = "cuMemcpy3D_v2_ptds"(*const Layers);
+    copy_volume_async = "cuMemcpy3DAsync_v2"(*const Layers, Stream);
+    copy_volume_async_ptsz = "cuMemcpy3DAsync_v2_ptsz"(*const Layers, Stream);
+    copy_with = "cuMemcpyWithAttributesAsync"(usize, usize, usize, *const CopyAttributes, Stream);
+    copy_with_ptsz = "cuMemcpyWithAttributesAsync_ptsz"(usize, usize, usize, *const CopyAttributes, Stream);
+    copy_volume_with = "cuMemcpy3DWithAttributesAsync"(*const BatchedLayers, u64, Stream);
+    copy_volume_with_ptsz = "cuMemcpy3DWithAttributesAsync_ptsz"(*const BatchedLayers, u64, Stream);
+    copy_batch = "cuMemcpyBatchAsync_v2"(*const usize, *const usize, *const usize, usize, *const CopyAttributes, *const usize, usize, Stream);
+    copy_batch_ptsz = "cuMemcpyBatchAsync_v2_ptsz"(*const usize, *const usize, *const usize, usize, *const CopyAttributes, *const usize, usize, Stream);
+    copy_batch_v1 = "cuMemcpyBatchAsync"(*const usize, *const usize, *const usize, usize, *const CopyAttributes, *const usize, usize, *mut usize, Stream);
+    copy_batch_v1_ptsz = "cuMemcpyBatchAsync_ptsz"(*const usize, *const usize, *const usize, usize, *const CopyAttributes, *const usize, usize, *mut usize, Stream);
+    copy_volumes = "cuMemcpy3DBatchAsync_v2"(usize, *const BatchedLayers, u64, Stream);
+    copy_volumes_ptsz = "cuMemcpy3DBatchAsync_v2_ptsz"(usize, *const BatchedLayers, u64, Stream);
+    copy_volumes_v1 = "cuMemcpy3DBatchAsync"(usize, *const BatchedLayers, *mut usize, u64, Stream);
+    copy_volumes_v1_ptsz = "cuMemcpy3DBatchAsync_ptsz"(usize, *const BatchedLayers, *mut usize, u64, Stream);
+    peer_copy = "cuMemcpyPeer"(usize, Context, usize, Context, usize);
+    peer_copy_ptds = "cuMemcpyPeer_ptds"(usize, Context, usize, Context, usize);
+    peer_copy_async = "cuMemcpyPeerAsync"(usize, Context, usize, Context, usize, Stream);
+    peer_layers = "cuMemcpy3DPeer"(*const Layers);
+    peer_layers_ptds = "cuMemcpy3DPeer_ptds"(*const Layers);
+    peer_layers_async = "cuMemcpy3DPeerAsync"(*const Layers, Stream);
 
     // What only HIP has, or has in another shape.
     take_last_error = "" | "hipGetLastError"();

@@ -103,6 +103,11 @@ impl Zone {
 
     /// Maps pages at the frontier and takes `size` bytes there.
     pub fn grow(&mut self, arena: &mut Arena, size: usize, claim: Claim) -> Result<(SegmentId, usize), Need> {
+        // A network card registers a `cuMemAlloc` block as part of one page, so a new page starts a new run.
+        if let Some(frontier) = self.frontier.as_mut().filter(|_| self.usage == Usage::Plain && !claim.on_host) {
+            self.segments.close_run(frontier.end);
+            frontier.end = self.segments.open_run(frontier.spare.start);
+        }
         let head_start = self.usable_last_gap(claim.queue).map_or(0, |gap| gap.range.len());
         let mut growth = size.saturating_sub(head_start).next_multiple_of(self.page_size);
 

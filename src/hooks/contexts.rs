@@ -2,7 +2,7 @@
 
 use super::guarded;
 use crate::driver::table::invoke;
-use crate::driver::{Code, Context, Ordinal};
+use crate::driver::{Code, Context, GreenContext, Ordinal};
 
 /// Defines hooks that wrap the original call in a method of the runtime. Each is named after its entry point.
 macro_rules! ending_hooks {
@@ -20,6 +20,8 @@ macro_rules! ending_hooks {
 ending_hooks! {
     context_destroy(Context) = destroy_context();
     context_destroy_v1(Context) = destroy_context();
+    context_detach(Context) = detach_context();
+    green_destroy(GreenContext) = destroy_green_context();
     primary_release(Ordinal) = end_primary(false);
     primary_release_v1(Ordinal) = end_primary(false);
     primary_reset(Ordinal) = end_primary(true);

@@ -2,10 +2,13 @@
 #![allow(unsafe_code)]
 
 mod contexts;
+mod copies;
 mod hip;
 mod instance;
 mod ipc;
+mod libraries;
 mod memory;
+mod nvml;
 mod pages;
 mod patch;
 mod pointers;
@@ -19,7 +22,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use crate::driver::{Code, Driver};
 use crate::runtime::{Answer, Runtime};
 use instance::runtime;
-pub use instance::{attach, attach_on_load};
+#[cfg(target_os = "linux")]
+pub use libraries::notice_library;
+pub use libraries::{attach, attach_on_load};
 use patch::Hook;
 #[cfg(windows)]
 pub use processes::follow_children;
@@ -27,7 +32,7 @@ pub use processes::follow_children;
 fn all_hooks(driver: &Driver) -> Vec<Hook<'_>> {
     let table = &driver.table;
     // Frees come first, so that no allocation is ever served that could not be freed.
-    vec![
+    let mut hooks = vec![
         Hook::new(&table.free, memory::free),
         Hook::new(&table.free_async, memory::free_async),
         Hook::new(&table.free_async_ptsz, memory::free_async_ptsz),
@@ -37,6 +42,8 @@ fn all_hooks(driver: &Driver) -> Vec<Hook<'_>> {
         Hook::new(&table.retain_handle, pages::retain),
         Hook::new(&table.context_destroy, contexts::context_destroy),
         Hook::new(&table.context_destroy_v1, contexts::context_destroy_v1),
+        Hook::new(&table.context_detach, contexts::context_detach),
+        Hook::new(&table.green_destroy, contexts::green_destroy),
         Hook::new(&table.primary_release, contexts::primary_release),
         Hook::new(&table.primary_release_v1, contexts::primary_release_v1),
         Hook::new(&table.primary_reset, contexts::primary_reset),
@@ -63,6 +70,12 @@ fn all_hooks(driver: &Driver) -> Vec<Hook<'_>> {
         Hook::new(&table.stream_destroy_v1, streams::stream_destroy_v1),
         Hook::new(&table.end_capture, streams::end_capture),
         Hook::new(&table.end_capture_ptsz, streams::end_capture_ptsz),
+        Hook::new(&table.end_graphics_capture, streams::end_graphics_capture),
+        Hook::new(&table.end_graphics_capture_ptsz, streams::end_graphics_capture_ptsz),
+        Hook::new(&table.begin_graphics_capture, streams::begin_graphics_capture),
+        Hook::new(&table.begin_graphics_capture_ptsz, streams::begin_graphics_capture_ptsz),
+        Hook::new(&table.begin_recapture, streams::begin_recapture),
+        Hook::new(&table.begin_recapture_ptsz, streams::begin_recapture_ptsz),
         Hook::new(&table.begin_capture_v1, streams::begin_capture_v1),
         Hook::new(&table.begin_capture_v1_ptsz, streams::begin_capture_v1_ptsz),
         Hook::new(&table.begin_capture, streams::begin_capture),
@@ -89,7 +102,9 @@ fn all_hooks(driver: &Driver) -> Vec<Hook<'_>> {
         Hook::new(&table.alloc, memory::alloc),
         Hook::new(&table.alloc_async, memory::alloc_async),
         Hook::new(&table.alloc_async_ptsz, memory::alloc_async_ptsz),
-    ]
+    ];
+    hooks.extend(copies::hooks(driver));
+    hooks
 }
 
 /// Runs a hook's body. A panic must not unwind into the host.

@@ -23,6 +23,8 @@ pub unsafe extern "C" fn create(
         // SAFETY: the caller's properties are readable or null.
         let device = unsafe { Location::in_properties(kind) }.and_then(Location::device);
         let device = device.filter(|_| !out.is_null() && flags == 0);
+        // HIP makes the page on the current device, whatever the properties say.
+        let device = if runtime.driver().is_hip() { device.and(runtime.driver().current_device().ok()) } else { device };
         let answer = device.map_or(Answer::Forward, |device| runtime.create_page(device, size, &from_driver));
         // SAFETY: the caller gives a writable output, and a null one is forwarded with its other arguments.
         unsafe { reply(answer, |handle| out.write(handle), || invoke!(entry, out, size, kind, flags)) }

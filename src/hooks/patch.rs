@@ -1,21 +1,16 @@
-//! Rewrites the driver's entry points to jump to the hooks: all of them, or none.
+//! Rewrites a library's entry points: all of them, or none.
+//!
+//! Each then jumps through a *switch*, which leads to its hook or back to its own code. Code can be rewritten only
+//! while nobody runs it, but a switch can be turned at any time.
 
-#[cfg(target_os = "linux")]
-#[cfg_attr(target_arch = "x86_64", path = "patch/x86_64.rs")]
-#[cfg_attr(target_arch = "aarch64", path = "patch/aarch64.rs")]
-mod processor;
-#[cfg_attr(target_os = "linux", path = "patch/linux.rs")]
-#[cfg_attr(windows, path = "patch/windows.rs")]
-mod system;
+#[cfg_attr(all(target_os = "linux", target_arch = "x86_64"), path = "patch/x86_64.rs")]
+#[cfg_attr(any(windows, target_arch = "aarch64"), path = "patch/portable.rs")]
+mod rewriter;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::driver::table::Entry;
 use crate::error::{Error, ErrorKind, Result};
-#[cfg(target_os = "linux")]
-use processor::RawDetour;
-#[cfg(windows)]
-use system::RawDetour;
 
 pub struct Hook<'a> {
     name: &'static str,
@@ -35,49 +30,93 @@ impl<'a> Hook<'a> {
     pub unsafe fn of_address(name: &'static str, original: &'a AtomicUsize, replacement: usize) -> Self {
         Self { name, original, replacement }
     }
+}
 
-    fn target(&self) -> usize {
-        self.original.load(Ordering::Acquire)
-    }
+/// Who may be running the code.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Callers {
+    /// The library is still being loaded.
+    Nobody,
+    AnyThread,
+}
 
+/// One function to rewrite.
+struct Site {
+    name: &'static str,
+    entry: usize,
+    /// Where the rewritten entry jumps. The rewriter starts it at the trampoline, which runs the function's own code.
+    route: &'static AtomicUsize,
+}
+
+impl Site {
     fn refusal(&self, why: impl std::fmt::Display) -> Error {
         ErrorKind::Unsupported.because(format!("{} cannot be detoured: {why}", self.name))
     }
 }
 
-/// Hooks the entry points that this driver has, in order. Other threads may be calling them.
-pub fn install(mut hooks: Vec<Hook<'_>>) -> Result<()> {
-    hooks.retain(|hook| hook.target() != 0);
-    if hooks.is_empty() { Ok(()) } else { system::install(&hooks) }
+#[derive(Clone, Copy)]
+pub struct Switch {
+    route: &'static AtomicUsize,
+    hook: usize,
+    trampoline: usize,
 }
 
-struct Patch<'a> {
-    hook: &'a Hook<'a>,
-    target: usize,
-    detour: &'static RawDetour,
-}
-
-/// Builds the trampolines, and sends vramp's own calls through them. The driver's code is not changed yet.
-fn prepare<'a>(hooks: &'a [Hook<'a>]) -> Result<Vec<Patch<'a>>> {
-    let mut patches: Vec<Patch> = Vec::new();
-    let mut trampolines = Vec::new();
-    for hook in hooks {
-        let target = hook.target();
-        // A driver may export one function under two names, and it can be patched only once.
-        let detour = match patches.iter().find(|patch| patch.target == target) {
-            Some(patch) => patch.detour,
-            None => {
-                // SAFETY: both addresses are functions of the same signature that stay loaded.
-                let detour = unsafe { RawDetour::new(target as *const (), hook.replacement as *const ()) };
-                // Dropping a detour would free a trampoline that another thread may be running.
-                let detour = &*Box::leak(Box::new(detour.map_err(|error| hook.refusal(error))?));
-                patches.push(Patch { hook, target, detour });
-                detour
-            }
-        };
-        let trampoline: *const () = detour.trampoline();
-        trampolines.push(trampoline as usize);
+impl Switch {
+    pub fn turn_on(&self) {
+        self.route.store(self.hook, Ordering::Release);
     }
-    hooks.iter().zip(trampolines).for_each(|(hook, trampoline)| hook.original.store(trampoline, Ordering::Release));
-    Ok(patches)
+
+    pub fn turn_off(&self) {
+        self.route.store(self.trampoline, Ordering::Release);
+    }
+}
+
+/// Rewrites the entry points that the library has, and sends vramp's own calls through their trampolines.
+/// It gives a switch for each hook, which is off.
+pub fn install(hooks: &[Hook], callers: Callers) -> Result<Vec<Switch>> {
+    let mut sites: Vec<Site> = Vec::new();
+    let route_of = |hook: &Hook| {
+        let entry = hook.original.load(Ordering::Acquire);
+        // A driver may export one function under two names, and it can be patched only once.
+        sites.iter().find(|site| site.entry == entry).map(|site| site.route).unwrap_or_else(|| {
+            let route = &*Box::leak(Box::default());
+            sites.extend((entry != 0).then_some(Site { name: hook.name, entry, route }));
+            route
+        })
+    };
+    let routes: Vec<_> = hooks.iter().map(route_of).collect();
+    if !sites.is_empty() {
+        rewriter::rewrite(&sites, callers)?;
+    }
+    let switch = |(hook, route): (&Hook, &'static AtomicUsize)| {
+        let trampoline = route.load(Ordering::Acquire);
+        hook.original.store(trampoline, Ordering::Release);
+        Switch { route, hook: hook.replacement, trampoline }
+    };
+    Ok(hooks.iter().zip(routes).map(switch).collect())
+}
+
+/// Code that jumps where `route` says. It uses only a register that no call passes anything in.
+fn relay(route: &'static AtomicUsize) -> Vec<u8> {
+    let address = route.as_ptr().expose_provenance().to_le_bytes();
+    if cfg!(target_arch = "x86_64") {
+        // mov rax, address; jmp [rax]
+        [&[0x48, 0xb8], &address[..], &[0xff, 0x20]].concat()
+    } else {
+        // ldr x16, address; ldr x16, [x16]; br x16; nop
+        [[0x5800_0090_u32, 0xf940_0210, 0xd61f_0200, 0xd503_201f].map(u32::to_le_bytes).as_flattened(), &address].concat()
+    }
+}
+
+/// Runs `write` while no thread is in the first `len` bytes of an entry.
+#[cfg(target_os = "linux")]
+fn undisturbed(sites: &[Site], len: usize, callers: Callers, write: impl FnOnce() -> Result<()>) -> Result<()> {
+    if callers == Callers::Nobody {
+        return write();
+    }
+    // A thread that stood after an entry's first instruction would go on in the middle of the jump.
+    let overwritten: Vec<_> = sites.iter().map(|site| site.entry + 1..site.entry + len).collect();
+    crate::os::pause::while_others_wait(&overwritten, write).unwrap_or_else(|error| {
+        Err(ErrorKind::Unsupported.because(format!("the driver cannot be detoured, since {error}")))
+    })
 }

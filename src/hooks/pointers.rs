@@ -9,7 +9,6 @@ use crate::runtime::{Pointer, PointerFacts, PointerKind};
 
 /// Asked about in place of a dead pointer, so that the driver gives its own answer for an unknown one.
 const NOWHERE: usize = 4096;
-const READ_WRITE: usize = 3;
 
 /// # Safety
 /// `out` must have room for the attribute.
@@ -39,7 +38,7 @@ impl Pointer {
             (Attribute::IS_IPC_CAPABLE, Plain { exportable, .. }) => exportable.into(),
             (Attribute::POOL, Pooled { pool, .. }) => pool.0,
             // Mapped memory is open to a device, and with no context there is none.
-            (Attribute::ACCESS_FLAGS, Plain { .. } | Pooled { .. }) if driver.current_context().is_none() => READ_WRITE,
+            (Attribute::ACCESS_FLAGS, Plain { .. } | Pooled { .. }) if driver.current_context().is_none() => Attribute::READ_WRITE,
             // The driver calls a spilled page host memory, and knows nothing of an address that has no page.
             (Attribute::MEMORY_TYPE, _) => Attribute::DEVICE_MEMORY as usize,
             (Attribute::DEVICE_ORDINAL, _) => device.0.cast_unsigned() as usize,
@@ -106,8 +105,9 @@ pub unsafe extern "C" fn set(value: *const c_void, attribute: u32, address: usiz
             let width = runtime.driver().attribute_width(Attribute::SYNC_MEMOPS).unwrap_or(0);
             // SAFETY: the caller gives this attribute's value, which has that width.
             let bytes = unsafe { std::slice::from_raw_parts(value.cast::<u8>(), width) };
-            runtime.set_sync_memops(address, bytes.iter().any(|byte| *byte != 0));
-            Code::SUCCESS
+            // SAFETY: the arguments are the caller's.
+            let forward = || unsafe { invoke!(runtime.driver().table.pointer_set, value, attribute, address) };
+            runtime.set_sync_memops(address, bytes.iter().any(|byte| *byte != 0), forward)
         }
         // SAFETY: the arguments are the caller's.
         pointer => unsafe {

@@ -10,7 +10,7 @@ use windows_sys::Win32::System::Threading::{
     CREATE_SUSPENDED, DEBUG_ONLY_THIS_PROCESS, DEBUG_PROCESS, PROCESS_INFORMATION, ResumeThread,
 };
 
-use super::patch::{self, Hook};
+use super::patch::{self, Callers, Hook, Switch};
 use crate::os::{self, Library};
 
 type Any = *const c_void;
@@ -28,6 +28,10 @@ static CREATE: LazyLock<[AtomicUsize; 2]> = LazyLock::new(|| CREATE_NAMES.map(|n
 const EXIT_NAME: &str = "RtlExitUserProcess";
 static EXIT: LazyLock<AtomicUsize> = LazyLock::new(|| original("ntdll.dll", EXIT_NAME));
 
+fn install(hooks: &[Hook]) -> crate::error::Result<()> {
+    patch::install(hooks, Callers::AnyThread).map(|switches| switches.iter().for_each(Switch::turn_on))
+}
+
 pub fn follow_exit() {
     unsafe extern "system" fn exit(code: u32) -> ! {
         os::run_exit_handlers();
@@ -37,7 +41,7 @@ pub fn follow_exit() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
         // SAFETY: the replacement has the function's signature.
-        let installed = patch::install(vec![unsafe { Hook::of_address(EXIT_NAME, &EXIT, exit as Exit as usize) }]);
+        let installed = install(&[unsafe { Hook::of_address(EXIT_NAME, &EXIT, exit as Exit as usize) }]);
         let _ = installed.inspect_err(|error| tracing::warn!(%error, "nothing will be written at exit"));
     });
 }
@@ -47,7 +51,7 @@ pub fn follow_children() {
     let replacements = [create::<0> as Create as usize, create::<1> as Create as usize];
     // SAFETY: the replacements have the functions' signature.
     let hook = |index: usize| unsafe { Hook::of_address(CREATE_NAMES[index], &CREATE[index], replacements[index]) };
-    if let Err(error) = patch::install(vec![hook(0), hook(1)]) {
+    if let Err(error) = install(&[hook(0), hook(1)]) {
         os::tell_user(format_args!("the programs that this one starts will run without vramp: {error}"));
     }
     follow_exit();

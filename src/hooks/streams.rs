@@ -39,6 +39,12 @@ capture_hooks! {
     begin_capture_ptsz(mode: u32) = begin_capture, PER_THREAD;
     begin_capture_to(graph: CudaGraph, nodes: usize, edges: usize, count: usize, mode: u32) = begin_capture, LEGACY;
     begin_capture_to_ptsz(graph: CudaGraph, nodes: usize, edges: usize, count: usize, mode: u32) = begin_capture, PER_THREAD;
+    begin_recapture(mode: u32, graph: CudaGraph, callback: usize, data: usize) = begin_capture, LEGACY;
+    begin_recapture_ptsz(mode: u32, graph: CudaGraph, callback: usize, data: usize) = begin_capture, PER_THREAD;
+    begin_graphics_capture(parameters: usize) = begin_capture, LEGACY;
+    begin_graphics_capture_ptsz(parameters: usize) = begin_capture, PER_THREAD;
+    end_graphics_capture() = end_capture, LEGACY;
+    end_graphics_capture_ptsz() = end_capture, PER_THREAD;
     end_capture(graph: *mut CudaGraph) = end_capture, LEGACY;
     end_capture_ptsz(graph: *mut CudaGraph) = end_capture, PER_THREAD;
 }

@@ -74,7 +74,9 @@ impl Runtime {
             state.make_way_for_node(size);
             Answer::Forward
         } else {
-            let provided = self.or_spill(&mut state, (size, Owner::Queue(lane.queue)), |_, _| Err(Failure::NoRoom));
+            let heap = DriverHeap::Pool(state.device.default_pool());
+            let beyond = |state: &mut Locked, _| state.provide(size, heap, from_driver, |_| Err(Failure::NoRoom));
+            let provided = self.or_spill(&mut state, (size, Owner::Queue(lane.queue)), beyond);
             state.conclude(provided, size, None)
         }
     }
@@ -202,7 +204,7 @@ impl Locked<'_> {
         Ok((address, Source::Ordered(block, queue)))
     }
 
-    fn note_pool_growth(&mut self) {
+    pub fn note_pool_growth(&mut self) {
         self.pool.reserved_peak = self.pool.reserved_peak.max(self.pool_reserved());
     }
 
@@ -214,28 +216,15 @@ impl Locked<'_> {
         from_driver: FromDriver,
         from_arena: impl FnOnce(&mut Self) -> Provided,
     ) -> Provided {
-        if size > self.arena.ledger.budget() {
-            return Err(Failure::NoRoom);
-        }
-        match from_arena(self) {
+        match if size > self.arena.ledger.budget() { Err(Failure::NoRoom) } else { from_arena(self) } {
             Err(Failure::Addresses(error) | Failure::NotReady(error) | Failure::Driver(error)) => {
                 tracing::warn!(size = %Bytes(size), %error, "falling back to the driver's allocator");
                 self.counters.driver_fallbacks += 1;
                 self.provide_from_driver(size, heap, from_driver)
             }
-            // The bare driver would have let the system move something to the host.
-            Err(Failure::NoRoom) if self.arena.overcommits() && !self.device.spills && self.is_under_cap_with(size) => {
-                self.counters.driver_fallbacks += 1;
-                self.provide_from_driver(size, heap, from_driver)
-            }
+            Err(Failure::NoRoom) => self.overcommit(size, heap, from_driver).inspect(|_| self.counters.driver_fallbacks += 1),
             provided => provided,
         }
-    }
-
-    /// Counts a large page more, so that it is the device and not the cap that has no room.
-    fn is_under_cap_with(&self, size: usize) -> bool {
-        let ledger = &self.arena.ledger;
-        ledger.limits.cap.is_none_or(|cap| ledger.held() + size + self.arena.large_page() <= cap)
     }
 
     #[inline(never)]

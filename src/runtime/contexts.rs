@@ -5,12 +5,30 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::Runtime;
 use super::allocations::Source;
 use super::device::{Locked, State};
-use crate::driver::{Code, Context, Ordinal};
+use crate::driver::{Code, Context, GreenContext, Ordinal, twice};
 
 impl Runtime {
     pub fn destroy_context(&self, context: Context, destroy: impl FnOnce() -> Code) -> Code {
         let _turn = self.destruction_turn.lock();
         self.close_context(context, destroy, Code::succeeded)
+    }
+
+    /// The context must be current, and stays so unless that was its last user.
+    pub fn detach_context(&self, context: Context, detach: impl FnOnce() -> Code) -> Code {
+        let _turn = self.destruction_turn.lock();
+        self.close_context(context, detach, |code| code.succeeded() && self.driver.current_context() != Some(context))
+    }
+
+    /// Its memory is the primary context's, and goes only if this was the last user of that.
+    pub fn destroy_green_context(&self, green: GreenContext, destroy: impl FnOnce() -> Code) -> Code {
+        let driver = self.driver;
+        let find = || driver.context_of_green(green).and_then(|it| Ok((it, driver.within(it, || driver.current_device())?)));
+        let Some((context, ordinal)) = self.is_in_use().then(|| twice(find).ok()).flatten() else { return destroy() };
+        // Nothing promises that the driver waits, and afterwards the work of its streams can no longer be asked about.
+        let finish = || driver.within(context, || driver.relaxed(|| driver.synchronize()));
+        let is_known = self.contexts.read().contains_key(&context);
+        let _ = is_known.then(|| twice(finish));
+        self.end_primary(ordinal, false, || self.destroy_context(context, destroy))
     }
 
     /// `create` also gives the context. Its handle may be that of one whose end is not on the books yet.
@@ -67,7 +85,7 @@ impl Runtime {
     /// For a reset, and for a release, which resets if it is the last.
     pub fn end_primary(&self, ordinal: Ordinal, always_resets: bool, call: impl FnOnce() -> Code) -> Code {
         self.one_at_a_time(ordinal, || {
-            let context = self.devices_in_use().next().and_then(|_| self.driver.active_primary_context(ordinal));
+            let context = self.is_in_use().then(|| self.driver.active_primary_context(ordinal)).flatten();
             let Some(context) = context else { return call() };
             let is_gone =
                 |code: Code| (always_resets && code.succeeded()) || self.driver.primary_is_active(ordinal) == Ok(false);

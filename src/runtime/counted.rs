@@ -101,13 +101,38 @@ impl Locked<'_> {
 
     #[cold]
     pub fn provide_from_driver(&mut self, size: usize, heap: DriverHeap, from_driver: FromDriver) -> Provided {
+        let (charge, context, pool) = self.terms_for(size, heap)?;
+        match self.charge_for(charge, pool, from_driver) {
+            Err(Failure::NoRoom) => self.overcommit(size, heap, from_driver),
+            charged => Ok((charged?, Source::Driver(charge, context))),
+        }
+    }
+
+    /// What a block is charged, and the context or the pool that it belongs to.
+    fn terms_for(&self, size: usize, heap: DriverHeap) -> Result<(usize, Option<Context>, Option<Pool>), Failure> {
         let (context, pool, rounding) = match heap {
             DriverHeap::Plain(context) if size > LARGEST_SMALL_BLOCK => (Some(context), None, self.arena.small_page()),
             DriverHeap::Plain(context) => (Some(context), None, ALIGNMENT),
             DriverHeap::Pool(pool) => (None, pool, ALIGNMENT),
         };
-        let charge = size.checked_next_multiple_of(rounding).ok_or(Failure::NoRoom)?;
-        Ok((self.charge_for(charge, pool, from_driver)?, Source::Driver(charge, context)))
+        Ok((size.checked_next_multiple_of(rounding).ok_or(Failure::NoRoom)?, context, pool))
+    }
+
+    /// The driver has the last word on a full device: on Windows and WSL it goes on, by moving something to the host.
+    /// On unified memory it would go on until the system killed the process.
+    #[cold]
+    pub fn overcommit(&mut self, size: usize, heap: DriverHeap, from_driver: FromDriver) -> Provided {
+        let ((charge, context, _), ledger) = (self.terms_for(size, heap)?, &self.arena.ledger);
+        // With a large page to spare, it is the device and not the cap that has no room.
+        let needed = charge.saturating_add(ledger.held() + self.arena.large_page());
+        if self.arena.is_unified || self.device.spills || needed > ledger.limits.cap.unwrap_or(isize::MAX.cast_unsigned()) {
+            return Err(Failure::NoRoom);
+        }
+        let address = self.device.driver.relaxed(from_driver).or(Err(Failure::NoRoom))?;
+        self.arena.ledger.charge(charge, Instant::now());
+        self.counters.driver_bytes += charge;
+        self.settle_shortfall(Requester::Hook { queue: None, graph: None });
+        Ok((address, Source::Driver(charge, context)))
     }
 
     /// Makes room for `bytes`, and has the driver provide them.

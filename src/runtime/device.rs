@@ -94,6 +94,14 @@ pub(super) struct Locked<'a> {
     guard: BriefGuard<'a, State>,
 }
 
+/// compute-sanitizer knows a mapped page as one block, so it would miss an overrun that stays inside it.
+fn is_under_sanitizer() -> bool {
+    std::env::vars_os().any(|(name, value)| match name.to_string_lossy().as_ref() {
+        "CUDA_INJECTION64_PATH" => value.to_string_lossy().contains("sanitizer-collection"),
+        name => name.starts_with("NV_SANITIZER_INJECTION"),
+    }) || !os::loaded::named(&["libsanitizer-collection"]).is_empty()
+}
+
 impl Device {
     pub fn new(
         runtime: &Runtime,
@@ -118,6 +126,13 @@ impl Device {
                 tracing::info!(device = index, %budget, mode = ?settings.mode, ?features, "attached");
             }
             Err(why) => os::tell_user(format_args!("device {index} is left to the driver's own allocator: {why}")),
+        }
+        let is_checked = settings.mode == Mode::Arena && is_under_sanitizer();
+        if is_checked {
+            os::tell_user(format_args!(
+                "device {index} is left to the driver's own allocator, so that compute-sanitizer sees each block; \
+                 the cap holds, but nothing spills"
+            ));
         }
         driver.active_primary_context(ordinal).into_iter().for_each(|primary| arena.note_context(primary));
         let state = State {
@@ -147,7 +162,7 @@ impl Device {
             index,
             ordinal,
             default_pool: AtomicUsize::new(0),
-            serves: mapping.is_ok() && settings.mode == Mode::Arena,
+            serves: mapping.is_ok() && settings.mode == Mode::Arena && !is_checked,
             spills: settings.spill && !is_unified,
             keep_below: settings.keep_below.filter(|_| is_unified).map(|size| size.of(info.total)),
             mapping: mapping.map(drop),

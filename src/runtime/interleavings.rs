@@ -85,7 +85,7 @@ fn no_order_of_threads_deadlocks_loses_a_capture_or_unbalances_the_books() {
     Library::open(crate::os::launch::under_name(&simulator, crate::os::CUDA_LIBRARY).unwrap()).unwrap();
     let (cuda, driver) = (
         &*Box::leak(Box::new(Client::open().unwrap())),
-        &*Box::leak(Box::new(Driver::open(crate::driver::Occasion::Call).unwrap())),
+        &*Box::leak(Box::new(crate::driver::Choice::from_environment().open().unwrap())),
     );
     cuda.use_device(Ordinal(0)).unwrap();
     let one_order = move || {

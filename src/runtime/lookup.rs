@@ -14,6 +14,11 @@ impl Runtime {
         slots.iter().filter_map(|slot| slot.get().map(Box::as_ref))
     }
 
+    /// Whether any device has been set up.
+    pub fn is_in_use(&self) -> bool {
+        self.devices_in_use().next().is_some()
+    }
+
     #[inline]
     pub(super) fn device_at(&self, index: usize) -> Option<&Device> {
         self.devices.get(index)?.get().map(Box::as_ref)
@@ -28,16 +33,21 @@ impl Runtime {
         self.device_at(usize::try_from(ordinal.0).ok()?)
     }
 
-    /// A call that is forwarded escapes the cap, so one failure is not taken as final.
+    /// It comes after the context that owns what is allocated now.
     pub(super) fn current_device(&self) -> Option<(Context, &Device)> {
-        let find = || self.driver.current_context().and_then(|context| Some((context, self.device_of(context).ok()?)));
+        // A call that is forwarded escapes the cap, so one failure is not taken as final.
+        let find = || self.driver.current_context().and_then(|context| self.look_up(context).ok());
         find().or_else(find)
     }
 
     /// The device behind a context, set up at its first use.
     pub(super) fn device_of(&self, context: Context) -> Result<&Device> {
-        if let Some(device) = self.contexts.read().get(&context).and_then(|index| self.device_at(*index)) {
-            return Ok(device);
+        self.look_up(context).map(|(_, device)| device)
+    }
+
+    fn look_up(&self, context: Context) -> Result<(Context, &Device)> {
+        if let Some(known) = self.contexts.read().get(&context).and_then(|&(at, owner)| Some((owner, self.device_at(at)?))) {
+            return Ok(known);
         }
         let driver = self.driver;
         let describe = || -> DriverResult<_> { Ok((driver.current_device()?, driver.memory_info()?)) };
@@ -57,6 +67,7 @@ impl Runtime {
             }
             device
         });
+        self.has_several_devices.fetch_or(driver.devices().count() != 1, Ordering::Relaxed);
         self.devices_end.fetch_max(index + 1, Ordering::Release);
         let is_watched = settings.watch && settings.mode != settings::Mode::Off;
         drop(settings);
@@ -66,9 +77,10 @@ impl Runtime {
         if !self.captures.lock().is_empty() {
             self.change_captures(|_| {});
         }
-        device.lock().arena.note_context(context);
-        self.contexts.write().insert(context, index);
-        Ok(device)
+        let owner = driver.owner_behind(context);
+        [owner, context].into_iter().for_each(|context| device.lock().arena.note_context(context));
+        self.contexts.write().insert(context, (index, owner));
+        Ok((owner, device))
     }
 
     /// The device that a caller names. The program must have a context there, since vramp makes none.

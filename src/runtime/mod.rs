@@ -24,6 +24,7 @@ mod program_pages;
 mod queries;
 mod reclaim;
 mod regions;
+mod routes;
 mod scratch;
 pub mod settings;
 mod sharing;
@@ -48,6 +49,7 @@ pub use host_buffers::HostBufferHandle;
 pub use models::ModelHandle;
 pub use pointers::{Pointer, PointerFacts, PointerKind};
 pub use regions::RegionHandle;
+pub use routes::Route;
 pub use scratch::ScratchHandle;
 pub use stats::DeviceStats;
 pub use transfers::FileHandle;
@@ -83,7 +85,10 @@ pub struct Runtime {
     devices: [OnceLock<Box<Device>>; MOST_DEVICES],
     /// One more than the highest ordinal in use.
     devices_end: AtomicUsize,
-    contexts: RwLock<FxHashMap<Context, usize>>,
+    /// The process can see more than one, whether or not it has allocated on them.
+    has_several_devices: AtomicBool,
+    /// Each one's device, and the context that owns what is allocated in it.
+    contexts: RwLock<FxHashMap<Context, (usize, Context)>>,
     created_contexts: Mutex<Vec<(Context, Ordinal)>>,
     destruction_turn: ReentrantMutex<()>,
     captures: Mutex<Vec<OpenCapture>>,
@@ -115,6 +120,7 @@ impl Runtime {
             settings: Mutex::new(settings),
             devices: [const { OnceLock::new() }; MOST_DEVICES],
             devices_end: AtomicUsize::new(0),
+            has_several_devices: AtomicBool::new(false),
             contexts: RwLock::default(),
             created_contexts: Mutex::default(),
             destruction_turn: ReentrantMutex::new(()),
@@ -194,6 +200,7 @@ impl Runtime {
     pub fn finish(&self) {
         for mut state in self.devices_in_use().map(Device::lock) {
             state.refusals.tell(true);
+            state.sharing.tell_of_unopened(true);
             state.trace_memory();
         }
         self.open_trace().into_iter().for_each(Trace::close);

@@ -1,12 +1,14 @@
 //! What a pointer query should say of an address in the arena.
 
 use std::ops::Range;
+use std::sync::Once;
 
 use super::Runtime;
 use super::allocations::{Labels, Source};
 use super::device::Locked;
-use crate::driver::{Context, Ordinal, Pool};
+use crate::driver::{Code, Context, DriverError, Ordinal, Pool};
 use crate::heap::PlainBlock;
+use crate::os;
 
 pub enum Pointer {
     /// The driver knows best.
@@ -44,14 +46,30 @@ impl Runtime {
         owner.map_or(Pointer::Foreign, |mut state| state.facts(address).map_or(Pointer::Dead, Pointer::Live))
     }
 
-    /// The flag is only remembered, since the driver refuses to set it on mapped memory.
-    pub fn set_sync_memops(&self, address: usize, value: bool) {
-        if let Some(mut state) = self.lock_owner(address)
-            && let Some((_, labels, _)) = state.allocations.around(address)
-        {
+    /// CUDA refuses the flag on mapped memory, so every context that reaches the memory gets it, for all its copies.
+    /// HIP has no such contexts, and is asked by `forward`.
+    pub fn set_sync_memops(&self, address: usize, value: bool, forward: impl FnOnce() -> Code) -> Code {
+        let Some(mut state) = self.lock_owner(address) else { return forward() };
+        let code = if self.driver.is_hip() {
+            forward()
+        } else {
+            let mut contexts = state.arena.contexts_with_access().chain(self.driver.current_context()).filter(|_| value);
+            let set = contexts.try_for_each(|context| self.driver.synchronise_copies_in(context));
+            set.map_or_else(refuse_sync_memops, |()| Code::SUCCESS)
+        };
+        if let Some((_, labels, _)) = state.allocations.around(address).filter(|_| code.succeeded()) {
             labels.sync_memops = value;
         }
+        code
     }
+}
+
+fn refuse_sync_memops(error: DriverError) -> Code {
+    static TOLD: Once = Once::new();
+    TOLD.call_once(|| {
+        os::tell_user(format_args!("SYNC_MEMOPS needs a driver for CUDA 12.1 or later, or --mode count: {error}"));
+    });
+    error.code
 }
 
 impl Locked<'_> {

@@ -7,18 +7,29 @@ use crate::driver::{MemoryInfo, Ordinal, Pool, PoolAttribute};
 impl Runtime {
     /// What `cuMemGetInfo` reports for the current context, given the driver's own figures.
     pub fn memory_info(&self, actual: MemoryInfo) -> MemoryInfo {
-        let Some((_, device)) = self.current_device() else { return actual };
-        let state = device.lock();
-        let ledger = &state.arena.ledger;
+        self.current_device().map_or(actual, |(_, device)| self.memory_of(device.ordinal, actual))
+    }
+
+    /// Likewise for any device, from the driver's figures or from NVML's, whose total is a little larger.
+    pub fn memory_of(&self, ordinal: Ordinal, actual: MemoryInfo) -> MemoryInfo {
+        let Some(state) = self.device_with_ordinal(ordinal).map(Device::lock) else {
+            return actual.within(self.cap(ordinal, actual.total));
+        };
+        let (ledger, idle) = (&state.arena.ledger, state.idle_bytes());
         // Idle memory above a cap that was lowered is not free.
-        let under_cap = (ledger.budget() + state.idle_bytes()).saturating_sub(ledger.held());
-        MemoryInfo { free: under_cap.min(state.arena.free_memory(actual) + state.idle_bytes()), total: ledger.budget() }
+        let under_cap = (ledger.budget() + idle).saturating_sub(ledger.held());
+        // PyTorch asserts that what it has allocated and what is free add up to no more than the total.
+        let total = actual.within(ledger.limits.cap).total + state.spilled_bytes();
+        MemoryInfo { free: under_cap.min(state.arena.free_memory(actual) + idle).min(total), total }
     }
 
     /// What `cuDeviceTotalMem` reports, given the driver's own figure.
     pub fn total_memory(&self, ordinal: Ordinal, actual: usize) -> usize {
-        let cap = usize::try_from(ordinal.0).ok().and_then(|index| self.settings.lock().cap(index, actual));
-        cap.map_or(actual, |cap| cap.min(actual))
+        self.cap(ordinal, actual).map_or(actual, |cap| cap.min(actual))
+    }
+
+    fn cap(&self, ordinal: Ordinal, total: usize) -> Option<usize> {
+        self.settings.lock().cap(usize::try_from(ordinal.0).ok()?, total)
     }
 
     pub(super) fn device_with_pool(&self, pool: Pool) -> Option<&Device> {
@@ -84,7 +95,11 @@ impl Locked<'_> {
     }
 
     pub fn pool_reserved(&self) -> usize {
-        self.ordered.reserved() + self.graphs.held_bytes()
+        self.ordered.reserved() + self.ordered.spill.spilled() + self.graphs.held_bytes()
+    }
+
+    pub fn spilled_bytes(&self) -> usize {
+        self.plain.spill.spilled() + self.ordered.spill.spilled()
     }
 
     /// Memory that vramp holds and that anything can have for the asking.

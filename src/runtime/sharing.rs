@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Once;
+use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
@@ -22,6 +23,7 @@ use crate::os::tell_user;
 
 /// The digit is the version of the handle and of the exchange.
 const MAGIC: &[u8; 8] = b"vrampip1";
+const SLOWEST_IMPORTER: Duration = Duration::from_secs(30);
 const LAZY_ENABLE_PEER_ACCESS: u32 = 1;
 /// The block's offset in its first page, its size, and the size of each page.
 type Layout = [usize; 3];
@@ -72,12 +74,36 @@ impl Import {
 pub(super) struct Sharing {
     secrets: FxHashMap<usize, u128>,
     imports: BTreeMap<usize, Import>,
+    reception: Reception,
+}
+
+/// What has become of the handles given out. A process without vramp cannot open one, nor tell that it has tried.
+#[derive(Default)]
+enum Reception {
+    #[default]
+    NoneGiven,
+    NoneOpenedSince(Instant),
+    /// One was opened, or the user has been told.
+    Settled,
 }
 
 impl Sharing {
     /// Makes the handle of a freed allocation useless.
     pub fn withdraw(&mut self, address: usize) {
-        self.secrets.remove(&address);
+        if !self.secrets.is_empty() && self.secrets.remove(&address).is_some() {
+            self.tell_of_unopened(true);
+        }
+    }
+
+    /// Until it `is_over`, an importer may only be slow to start.
+    pub fn tell_of_unopened(&mut self, is_over: bool) {
+        if matches!(self.reception, Reception::NoneOpenedSince(since) if is_over || since.elapsed() > SLOWEST_IMPORTER) {
+            self.reception = Reception::Settled;
+            tell_user(
+                "no process has opened the memory that this one shared. One that runs without vramp cannot: \
+                 start it with `vramp run` too, or start this one with --mode count",
+            );
+        }
     }
 
     pub fn import_facts(&self, address: usize, device: Ordinal) -> Option<PointerFacts> {
@@ -136,7 +162,12 @@ impl Runtime {
             return Answer::Refused(Code::INVALID_VALUE);
         };
         if matches!(block, PlainBlock::Spilled(_)) || state.arena.is_asleep() {
+            static TOLD: Once = Once::new();
+            TOLD.call_once(|| tell_user("memory that has spilled or is asleep cannot be shared with another process"));
             return Answer::Refused(Code::NOT_SUPPORTED);
+        }
+        if matches!(state.sharing.reception, Reception::NoneGiven) {
+            state.sharing.reception = Reception::NoneOpenedSince(Instant::now());
         }
         let secret = *state.sharing.secrets.entry(address).or_insert(fresh);
         Answer::Served(Handle { server, secret, address }.encode())
@@ -147,6 +178,7 @@ impl Runtime {
         let is_exporter =
             |state: &Locked| state.sharing.secrets.get(&address) == Some(&secret) && !state.arena.is_asleep();
         let mut state = self.devices_in_use().map(|device| device.lock()).find(is_exporter)?;
+        state.sharing.reception = Reception::Settled;
         let State { arena, plain, allocations, .. } = &mut *state;
         let &Allocation { size, source: Source::Plain(block, _), .. } = allocations.get(address)? else { return None };
         let pages = plain.pages_under(arena, block, address..address + size);

@@ -63,6 +63,7 @@ impl Runtime {
             }
             _ => {}
         }
+        state.note_pool_growth();
         state.counters.spills += u64::from(provided.is_ok());
         provided
     }

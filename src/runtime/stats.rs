@@ -135,7 +135,7 @@ impl Locked<'_> {
             unmaps: self.arena.counts.unmaps,
             retries: self.arena.counts.retries,
             failed_releases: self.arena.counts.failed_releases,
-            spilled_bytes: self.plain.spill.spilled() + self.ordered.spill.spilled(),
+            spilled_bytes: self.spilled_bytes(),
             sleeping_bytes: if self.arena.is_asleep() { self.arena.sleeping_bytes() } else { 0 },
             host_bytes: runtime.host.held(),
             locked_file_bytes: runtime.host.held_as(HostUse::PageCache),

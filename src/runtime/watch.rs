@@ -76,6 +76,7 @@ impl Runtime {
             ordered.spill.tidy(arena);
             arena.release_pool();
             state.refusals.tell(false);
+            state.sharing.tell_of_unopened(false);
             state.trace_memory();
         }
         self.open_trace().into_iter().for_each(Trace::flush);

@@ -1,8 +1,11 @@
 //! Linux: shared libraries, background threads, fork and exit.
 
 pub mod channel;
+#[cfg(target_arch = "x86_64")]
+pub mod code;
 pub mod file;
 pub mod launch;
+pub mod loaded;
 pub mod memory;
 pub mod pause;
 pub mod watch;
@@ -14,8 +17,13 @@ use libloading::os::unix;
 use super::Allowance;
 
 pub const CUDA_LIBRARY: &str = "libcuda.so.1";
+pub const NVML_LIBRARY: &str = "libnvidia-ml.so.1";
 /// Newest first. PyTorch's own copy has no number.
 pub const HIP_LIBRARIES: &[&str] = &["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"];
+/// How the name of any copy of each begins.
+pub const CUDA_STEM: &str = "libcuda.so";
+pub const HIP_STEM: &str = "libamdhip64";
+pub const NVML_STEM: &str = "libnvidia-ml.so";
 pub const VRAMP_LIBRARY: &str = "libvramp.so";
 pub const SIMULATOR_LIBRARY: &str = "libvramp_sim.so";
 pub const HIP_SIMULATOR_LIBRARY: &str = "libvramp_sim_hip.so";
@@ -43,18 +51,18 @@ impl Library {
     }
 
     /// The first library loaded under this name, if any.
-    pub fn already_loaded(name: &str) -> Option<Self> {
+    pub fn already_loaded(name: impl AsRef<OsStr>) -> Option<Self> {
         Self::open_with(name.as_ref(), libc::RTLD_NOLOAD).ok()
     }
 
     fn open_with(name: &OsStr, flags: i32) -> Result<Self, libloading::Error> {
-        // SAFETY: only the GPU driver, its simulator and vramp are opened. Their initialisers have no
+        // SAFETY: only the GPU driver's libraries, their simulator and vramp are opened. Their initialisers have no
         // preconditions, and their finalisers never run early because the handle is leaked.
         let library = unsafe { unix::Library::open(Some(name), unix::RTLD_LAZY | unix::RTLD_LOCAL | flags) }?;
         Ok(Self(Box::leak(Box::new(library))))
     }
 
-    /// The library that this one only passes calls on to. On Linux the driver is one library.
+    /// The library that this one only passes calls on to. On Linux that one is noticed when it is loaded.
     pub fn behind(self, _find_function: impl FnOnce() -> Option<usize>) -> Option<Self> {
         None
     }
@@ -64,6 +72,13 @@ impl Library {
         let symbol = unsafe { self.0.get::<*const ()>(symbol.as_bytes()) }.ok()?;
         Some(*symbol as usize).filter(|&address| address != 0)
     }
+}
+
+/// Makes vramp's symbols global, and says whether libraries will then call its `__gmon_start__` as they are loaded.
+pub fn hear_of_loads() -> bool {
+    let _ = Library::open_with(VRAMP_LIBRARY.as_ref(), libc::RTLD_NOLOAD | libc::RTLD_GLOBAL);
+    let first = Library(Box::leak(Box::new(unix::Library::this()))).address_of("__gmon_start__");
+    first.is_some_and(|first| same_binary(first, hear_of_loads as *const () as usize))
 }
 
 /// Whether both addresses lie in the same loaded binary.

@@ -5,6 +5,7 @@ pub mod channel;
 pub mod file;
 pub mod inject;
 pub mod launch;
+pub mod loaded;
 pub mod memory;
 pub mod watch;
 
@@ -23,8 +24,13 @@ use windows_sys::Win32::System::LibraryLoader::*;
 pub use adapter::Adapter;
 
 pub const CUDA_LIBRARY: &str = "nvcuda.dll";
+pub const NVML_LIBRARY: &str = "nvml.dll";
 /// Newest first.
 pub const HIP_LIBRARIES: &[&str] = &["amdhip64_7.dll", "amdhip64_6.dll"];
+/// How the name of any copy of each begins.
+pub const CUDA_STEM: &str = CUDA_LIBRARY;
+pub const HIP_STEM: &str = "amdhip64";
+pub const NVML_STEM: &str = NVML_LIBRARY;
 pub const VRAMP_LIBRARY: &str = "vramp.dll";
 pub const SIMULATOR_LIBRARY: &str = "vramp_sim.dll";
 pub const HIP_SIMULATOR_LIBRARY: &str = "vramp_sim_hip.dll";
@@ -71,7 +77,7 @@ impl Library {
     }
 
     /// The first library loaded under this name, if any.
-    pub fn already_loaded(name: &str) -> Option<Self> {
+    pub fn already_loaded(name: impl AsRef<OsStr>) -> Option<Self> {
         windows::Library::open_already_loaded(name).ok().map(|library| Self(Box::leak(Box::new(library))))
     }
 
@@ -95,6 +101,11 @@ fn binary_at(address: usize) -> HMODULE {
     // SAFETY: the address is only compared, and the output is a live local.
     unsafe { GetModuleHandleExW(flags, without_provenance(address), &mut module) };
     module
+}
+
+/// Whether vramp is told of each library that is loaded.
+pub fn hear_of_loads() -> bool {
+    false
 }
 
 /// Whether both addresses lie in the same loaded binary.

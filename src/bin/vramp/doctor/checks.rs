@@ -123,7 +123,8 @@ fn host_memory() -> Trial {
 fn describe_driver(client: &Client) -> Trial {
     let (count, kind) = (client.device_count()?, if client.is_simulated() { "the simulator of " } else { "" });
     require(count > 0, "the driver has no device")?;
-    works(format!("{kind}{} {}; devices: {count}", client.backend, client.version()?))
+    let (major, minor) = client.version()?;
+    works(format!("{kind}{} {major}.{minor}; devices: {count}", client.backend))
 }
 
 struct Gpu<'a> {

@@ -1,0 +1,274 @@
+//! Patches each of the GPU's libraries as it is loaded, and chooses the driver that vramp manages.
+//!
+//! A process can hold several copies of the driver: its own beside the system's, or a loader in front of the real one,
+//! as on WSL. The first to be loaded is managed until one is initialised, and then that one is. Behind a loader, the
+//! real one's `cuInit` is the first to return.
+//!
+//! Much of this runs under the dynamic loader's lock, so nothing that asks the loader may hold `MANAGED`.
+
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{LazyLock, OnceLock};
+
+use parking_lot::Mutex;
+
+use super::instance::{self, FIRST_SETTINGS};
+use super::patch::{self, Callers, Hook, Switch};
+use super::{all_hooks, nvml};
+use crate::driver::table::invoke;
+use crate::driver::{Backend, Choice, Code, DRIVER_VARIABLE, Driver};
+use crate::error::{Error, ErrorKind, Result};
+use crate::os::{self, CUDA_STEM, HIP_STEM, Library, NVML_STEM};
+use crate::runtime::Runtime;
+use crate::runtime::settings::Mode;
+
+const STEMS: [&str; 3] = [CUDA_STEM, HIP_STEM, NVML_STEM];
+const INIT_HOOKS: [unsafe extern "C" fn(u32) -> Code; 8] =
+    [init::<0>, init::<1>, init::<2>, init::<3>, init::<4>, init::<5>, init::<6>, init::<7>];
+
+struct DriverCopy {
+    path: PathBuf,
+    identity: Option<usize>,
+    /// Its table holds the trampolines.
+    driver: Driver,
+    /// Of every hook but `cuInit`'s, which is always on.
+    switches: OnceLock<Result<Vec<Switch>>>,
+    /// Nothing is left to say of it.
+    is_accounted_for: AtomicBool,
+}
+
+static COPIES: [OnceLock<DriverCopy>; INIT_HOOKS.len()] = [const { OnceLock::new() }; INIT_HOOKS.len()];
+/// How often the managed copy has been initialised. Once it has, the choice is final.
+static INITS: AtomicUsize = AtomicUsize::new(0);
+static MANAGED: Mutex<Option<&'static DriverCopy>> = Mutex::new(None);
+/// Some copy's `cuInit` has been seen, so the hooks are not being bypassed.
+static HAS_SEEN_INIT: AtomicBool = AtomicBool::new(false);
+/// The program has called vramp, so the instance must stay.
+static IS_CALLED: AtomicBool = AtomicBool::new(false);
+
+/// Gives the process's instance, loading a driver if the program has not. It neither initialises CUDA nor prints.
+#[inline]
+pub fn attach() -> Result<&'static Runtime> {
+    if !IS_CALLED.load(Ordering::Acquire) {
+        attach_now()?;
+    }
+    Ok(instance::runtime())
+}
+
+/// A missing driver is not remembered, since the program may yet load one.
+#[cold]
+fn attach_now() -> Result<()> {
+    static ATTACHING: Mutex<()> = Mutex::new(());
+    let _alone = ATTACHING.lock();
+    let choice = Choice::from_environment();
+    let is_wanted = instance::started().is_none() || matches!(choice, Choice::Path(_));
+    let opened = is_wanted.then(|| choice.open()).transpose()?.map(|driver| driver.library);
+    enlist_loaded(opened);
+    if let Some(chosen) = opened.and_then(copy_of).filter(|_| matches!(choice, Choice::Path(_))) {
+        chosen.patched()?;
+        manage(chosen, false);
+    }
+    if instance::started().is_none() {
+        copies().try_for_each(|copy| copy.patched().map(drop))?;
+        return Err(ErrorKind::LimitExceeded.because("too many copies of the driver are loaded"));
+    }
+    IS_CALLED.store(true, Ordering::Release);
+    Ok(())
+}
+
+/// For a program that may know nothing of vramp, or of any GPU. It loads no driver if it can wait for the program to.
+pub fn attach_on_load() {
+    extern "C" fn on_exit() {
+        let _ = std::panic::catch_unwind(tell_of_escapes);
+    }
+    if FIRST_SETTINGS.mode != Mode::Off {
+        os::at_exit(on_exit);
+    }
+    let hears = os::hear_of_loads();
+    let _ = (!hears && FIRST_SETTINGS.max_vram != Default::default()).then(|| Library::open(os::NVML_LIBRARY));
+    match (Choice::from_environment(), hears) {
+        (Choice::Path(_), _) | (Choice::Only(_), false) => attach().map_or_else(os::tell_user, drop),
+        (_, true) => enlist_loaded(None),
+        (Choice::Any, false) => {
+            // Programs often bring their own HIP, and the system's must not get in ahead of it.
+            let _ = os::loaded::named(&[HIP_STEM]).is_empty().then(|| Library::open(os::CUDA_LIBRARY));
+            enlist_loaded(None);
+        }
+    }
+}
+
+/// `address` lies in a library whose constructors are about to run. It may come before `attach_on_load`.
+#[cfg(target_os = "linux")]
+pub fn notice_library(address: usize) {
+    // The programs that link this crate statically attach for themselves.
+    let is_shared = || os::loaded::named_at(notice_library as *const () as usize, &[os::VRAMP_LIBRARY]).is_some();
+    if let Some(path) = os::loaded::named_at(address, &STEMS).filter(|_| is_shared())
+        && let Err(error) = enlist(vec![path.clone()], None, Callers::Nobody)
+    {
+        copies().filter(|copy| copy.path == path).for_each(|copy| _ = copy.account_for());
+        tell_of_escape(&path, error);
+    }
+}
+
+fn copies() -> impl DoubleEndedIterator<Item = &'static DriverCopy> {
+    COPIES.iter().filter_map(OnceLock::get)
+}
+
+/// Tells one copy of a driver from another, whatever name it was opened by.
+fn identity(library: Library) -> Option<usize> {
+    library.address_of("hipMalloc").or_else(|| library.address_of("cuInit"))
+}
+
+fn copy_of(library: Library) -> Option<&'static DriverCopy> {
+    let identity = identity(library);
+    copies().find(|copy| copy.identity == identity)
+}
+
+/// Failures show in `attach`, or at exit. `opened` may have any name.
+fn enlist_loaded(opened: Option<Library>) {
+    let _ = enlist(os::loaded::named(&STEMS), opened, Callers::AnyThread);
+}
+
+/// Patches those of the libraries that are new, all in one go, since threads can be paused only once.
+fn enlist(paths: Vec<PathBuf>, opened: Option<Library>, callers: Callers) -> Result<()> {
+    let (is_off, choice) = (LazyLock::force(&FIRST_SETTINGS).mode == Mode::Off, Choice::from_environment());
+    // Opening one that is not initialised yet has it noticed first.
+    let libraries = paths.into_iter().filter_map(|path| Some((Library::already_loaded(&path)?, path)));
+    let libraries: Vec<_> = libraries.chain(opened.map(|library| (library, "the driver".into()))).collect();
+    let added: Vec<_> = libraries.iter().filter_map(|(library, path)| add(*library, path, &choice)).collect();
+
+    let mut groups: Vec<Vec<Hook>> = added.iter().map(|(index, copy)| copy.hooks(*index)).collect();
+    groups.push(libraries.iter().flat_map(|(library, _)| nvml::hooks(*library)).collect());
+    groups.iter_mut().filter(|_| is_off).for_each(Vec::clear);
+    let sizes: Vec<_> = groups.iter().map(Vec::len).collect();
+    let mut installed = patch::install(&Vec::from_iter(groups.into_iter().flatten()), callers).map(Vec::into_iter);
+    for ((_, copy), size) in added.iter().zip(sizes) {
+        let own = installed.as_mut().map_err(|error| error.clone()).map(|all| {
+            let mut own: Vec<_> = all.take(size).collect();
+            own.pop_if(|_| copy.driver.backend == Backend::Cuda).iter().for_each(Switch::turn_on);
+            own
+        });
+        copy.switches.get_or_init(|| own);
+    }
+    // What is left is NVML's.
+    installed?.for_each(|switch| switch.turn_on());
+
+    let is_running = |copy: &&DriverCopy| callers == Callers::AnyThread && copy.driver.was_started() && !copy.is_loader();
+    // Of two that answer alike, the later is the one that does the work.
+    let running = added.iter().map(|(_, copy)| *copy).rfind(is_running);
+    let first = added.first().map(|(_, copy)| *copy).filter(|_| instance::started().is_none());
+    running.or(first).into_iter().for_each(|copy| _ = manage(copy, running.is_some()));
+    Ok(())
+}
+
+fn add(library: Library, path: &Path, choice: &Choice) -> Option<(usize, &'static DriverCopy)> {
+    static COUNT: AtomicUsize = AtomicUsize::new(0);
+    let driver = copy_of(library).is_none().then(|| Driver::of(library))?.ok()?;
+    let is_wanted = choice.allows(driver.backend) && copy_of(driver.library).is_none();
+    let index = is_wanted.then(|| COUNT.fetch_add(1, Ordering::Relaxed))?;
+    let (path, identity) = (path.into(), identity(driver.library));
+    let copy = DriverCopy { path, identity, driver, switches: OnceLock::new(), is_accounted_for: false.into() };
+    Some((index, COPIES.get(index)?.get_or_init(|| copy)))
+}
+
+impl DriverCopy {
+    fn hooks(&self, index: usize) -> Vec<Hook<'_>> {
+        let mut hooks = all_hooks(&self.driver);
+        hooks.extend((self.driver.backend == Backend::Cuda).then(|| Hook::new(&self.driver.table.init, INIT_HOOKS[index])));
+        hooks
+    }
+
+    fn patched(&self) -> Result<&[Switch]> {
+        let unfinished = || ErrorKind::Internal.because("patching the driver was cut short");
+        self.switches.get().ok_or_else(unfinished)?.as_deref().map_err(Error::clone)
+    }
+
+    /// Whether it hands out the functions of another copy.
+    fn is_loader(&self) -> bool {
+        let Some(address) = self.driver.allocator_handed_out() else { return false };
+        copies().any(|other| !std::ptr::eq(other, self) && other.identity.is_some_and(|own| os::same_binary(address, own)))
+    }
+
+    /// Says whether that is news.
+    fn account_for(&self) -> bool {
+        !self.is_accounted_for.swap(true, Ordering::Relaxed)
+    }
+}
+
+/// Turns the hooks over to a copy, unless another is in use. It says whether that copy is managed now.
+fn manage(copy: &'static DriverCopy, is_started: bool) -> bool {
+    let Ok(switches) = copy.patched() else { return false };
+    let mut managed = MANAGED.lock();
+    match managed.zip(instance::started()) {
+        Some((current, _)) if std::ptr::eq(current, copy) => {}
+        Some((current, runtime)) => {
+            let is_alike = [current, copy].iter().all(|copy| copy.driver.backend == Backend::Cuda);
+            if INITS.load(Ordering::Relaxed) > 0 || runtime.is_in_use() || (!is_alike && IS_CALLED.load(Ordering::Acquire))
+            {
+                return false;
+            }
+            current.patched().into_iter().flatten().rev().for_each(Switch::turn_off);
+            if is_alike { runtime.driver().table.follow(&copy.driver.table) } else { instance::start(copy.driver.duplicate()) }
+        }
+        None => instance::start(copy.driver.duplicate()),
+    }
+    switches.iter().for_each(Switch::turn_on);
+    *managed = Some(copy);
+    if is_started {
+        INITS.fetch_add(1, Ordering::Relaxed);
+        copy.account_for();
+    }
+    true
+}
+
+unsafe extern "C" fn init<const INDEX: usize>(flags: u32) -> Code {
+    let Some(copy) = COPIES[INDEX].get() else { return Code::UNKNOWN };
+    HAS_SEEN_INIT.store(true, Ordering::Relaxed);
+    let inits_before = INITS.load(Ordering::Relaxed);
+    // SAFETY: the argument is the caller's.
+    let code = unsafe { invoke!(copy.driver.table.init, flags) };
+    let settle = || {
+        let has_passed_it_on = !manage(copy, true) && INITS.load(Ordering::Relaxed) > inits_before;
+        if copy.account_for() && !has_passed_it_on && !copy.is_loader() {
+            tell_of_escape(&copy.path, second_driver());
+        }
+    };
+    let _ = code.succeeded().then(|| std::panic::catch_unwind(std::panic::AssertUnwindSafe(settle)));
+    code
+}
+
+fn second_driver() -> String {
+    format!("another driver came first, and a process has one; set {DRIVER_VARIABLE} to the path of the one you mean")
+}
+
+fn tell_of_escape(path: &Path, why: impl std::fmt::Display) {
+    os::tell_user(format_args!("not in effect for {}, whose memory has no cap: {why}", path.display()));
+}
+
+/// Finds the drivers that the program has used without any hook seeing it.
+fn tell_of_escapes() {
+    let (managed, choice) = (MANAGED.try_lock().and_then(|managed| *managed), Choice::from_environment());
+    let is_blind = !HAS_SEEN_INIT.load(Ordering::Relaxed)
+        && INITS.load(Ordering::Relaxed) == 0
+        && !instance::started().is_some_and(Runtime::is_in_use);
+    let may_be_used = |driver: &Driver| driver.backend == Backend::Hip || (is_blind && driver.was_started());
+    for copy in copies().filter(|copy| copy.account_for() && may_be_used(&copy.driver)) {
+        let is_managed = managed.is_some_and(|managed| std::ptr::eq(copy, managed));
+        match copy.patched() {
+            Err(error) => tell_of_escape(&copy.path, error),
+            Ok(_) if is_managed && copy.driver.backend == Backend::Hip => {}
+            Ok(_) if is_managed => tell_of_escape(&copy.path, "it hands out functions that vramp cannot find"),
+            Ok(_) => tell_of_escape(&copy.path, second_driver()),
+        }
+    }
+    for path in os::loaded::named(&[CUDA_STEM, HIP_STEM]) {
+        let unseen = copies().all(|copy| copy.path != path).then(|| Library::already_loaded(&path)).flatten();
+        match unseen.filter(|library| copy_of(*library).is_none()).map(Driver::of) {
+            Some(Err(why)) if choice == Choice::Any => tell_of_escape(&path, why),
+            Some(Ok(driver)) if choice.allows(driver.backend) && may_be_used(&driver) => {
+                tell_of_escape(&path, format_args!("it was loaded unseen; set {DRIVER_VARIABLE} to its path"));
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! The binaries that the dynamic loader has mapped, read without disturbing it.
+
+use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use libc::{Elf64_Phdr, dl_phdr_info};
+
+const DT_NULL: usize = 0;
+const DT_STRTAB: usize = 5;
+const DT_SONAME: usize = 14;
+
+pub struct Binary<'a>(&'a dl_phdr_info);
+
+/// The first answer for any binary, in the order of loading. `look` must not load anything.
+pub fn find<T>(mut look: impl FnMut(Binary) -> Option<T>) -> Option<T> {
+    type Visit<'a> = &'a mut dyn FnMut(Binary) -> bool;
+    unsafe extern "C" fn visit_one(info: *mut dl_phdr_info, _: usize, visit: *mut c_void) -> c_int {
+        // SAFETY: the loader gives a live record, and passes on the pointer to the closure below.
+        unsafe { (*visit.cast::<Visit>())(Binary(&*info)) }.into()
+    }
+    let mut found = None;
+    let mut visit: Visit = &mut |binary| {
+        found = look(binary);
+        found.is_some()
+    };
+    // SAFETY: the closure outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(visit_one), (&raw mut visit).cast()) };
+    found
+}
+
+/// The paths of the libraries whose file or SONAME begins with one of the names, in the order of loading.
+pub fn named(names: &[&str]) -> Vec<PathBuf> {
+    let mut paths = Vec::new();
+    find(|binary| {
+        paths.extend(binary.path_if_named(names));
+        None::<()>
+    });
+    paths
+}
+
+/// Likewise for the one library that holds an address.
+pub fn named_at(address: usize, names: &[&str]) -> Option<PathBuf> {
+    let holds = |binary: &Binary| binary.segments(libc::PT_LOAD).any(|(range, _)| range.contains(&address));
+    find(|binary| holds(&binary).then(|| binary.path_if_named(names)))?
+}
+
+impl Binary<'_> {
+    pub fn segments(&self, kind: u32) -> impl Iterator<Item = (Range<usize>, &Elf64_Phdr)> {
+        // SAFETY: the record gives the number of its headers, which stay mapped while the loader lists it.
+        let headers = unsafe { std::slice::from_raw_parts(self.0.dlpi_phdr, self.0.dlpi_phnum.into()) };
+        headers.iter().filter(move |header| header.p_type == kind).filter_map(|header| {
+            let start = usize::try_from(self.0.dlpi_addr.wrapping_add(header.p_vaddr)).ok()?;
+            Some((start..start + usize::try_from(header.p_memsz).ok()?, header))
+        })
+    }
+
+    fn path_if_named(&self, names: &[&str]) -> Option<PathBuf> {
+        // SAFETY: the record's name is a terminated string.
+        let path = Path::new(OsStr::from_bytes(unsafe { CStr::from_ptr(self.0.dlpi_name) }.to_bytes()));
+        let mut own = path.file_name().map(OsStr::as_bytes).into_iter().chain(self.soname());
+        own.any(|own| names.iter().any(|name| own.starts_with(name.as_bytes()))).then(|| path.into())
+    }
+
+    fn soname(&self) -> Option<&[u8]> {
+        let (dynamic, _) = self.segments(libc::PT_DYNAMIC).next()?;
+        // SAFETY: the dynamic section is mapped, and is a list of pairs of words.
+        let pairs = dynamic.step_by(size_of::<[usize; 2]>()).map(|at| unsafe { *(at as *const [usize; 2]) });
+        let value = |tag| pairs.clone().take_while(|pair| pair[0] != DT_NULL).find(|pair| pair[0] == tag);
+        let (strings, offset) = (value(DT_STRTAB)?[1], value(DT_SONAME)?[1]);
+        // The loader makes the address absolute only where it can write to the section.
+        let base = usize::try_from(self.0.dlpi_addr).ok()?;
+        let mut name = [strings, strings.wrapping_add(base)].into_iter().map(|strings| strings.wrapping_add(offset));
+        let name = name.find(|name| self.segments(libc::PT_LOAD).any(|(range, _)| range.contains(name)))?;
+        // SAFETY: it is a terminated string in the binary's own table.
+        Some(unsafe { CStr::from_ptr(name as *const c_char) }.to_bytes())
+    }
+}
