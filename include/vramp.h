@@ -467,6 +467,10 @@ typedef struct vramp_settings_t {
      * The most host memory that vramp may lock or fill. "0" is the default, three quarters of what is available.
      */
     const char *max_host;
+    /**
+     * Any settings that can change, by name, as in {"max_vram=8G", NULL}. The list ends with a null.
+     */
+    const char *const *named;
 } vramp_settings_t;
 
 /**
@@ -903,6 +907,9 @@ enum vramp_error_t vramp_parse_size(const char *size, size_t *bytes);
 
 /**
  * Checks that vramp is attached, and changes the settings given. `settings` may be null.
+ *
+ * If one is refused, none changes. A size for a device that the process lacks is refused once CUDA has started, and
+ * until then is told on standard error when it does.
  *
  * It may be repeated, and does not start CUDA. On Linux, loading the library has attached it already. On Windows the
  * first call to any function does, so make this one before the program allocates.

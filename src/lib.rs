@@ -34,6 +34,12 @@ pub mod driver;
 pub mod trace;
 
 /// cbindgen:ignore
+pub mod output;
+
+/// cbindgen:ignore
+pub mod settings;
+
+/// cbindgen:ignore
 mod sync;
 
 /// cbindgen:ignore

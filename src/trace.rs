@@ -2,8 +2,6 @@
 //!
 //! The format allows the closing bracket to be missing, so whatever has been written can be read.
 
-use std::fmt::Display;
-use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -12,6 +10,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use crate::os;
+use crate::output::{self, Kind, Sink};
 use crate::size::{Bytes, GIB, KIB};
 use crate::sync::ThreadToken;
 
@@ -20,13 +19,21 @@ pub const FORMAT: &str = "vramp-trace";
 /// Raised when an event changes its meaning or goes. New events and arguments do not raise it.
 pub const VERSION: u64 = 1;
 
+pub const TRACE_FILE: Kind = Kind {
+    name: "a trace",
+    recognises: |start| {
+        start.starts_with(b"[\n")
+            && String::from_utf8_lossy(start).lines().nth(1).is_some_and(|first| first.contains(FORMAT))
+    },
+};
+
 const MOST_BUFFERED: usize = 64 * KIB;
 const LONGEST_BUFFERED: Duration = Duration::from_millis(100);
 const LARGEST_FILE: usize = 4 * GIB;
 
 struct Output {
     /// `None` once it is closed, full or has failed.
-    file: Option<File>,
+    file: Option<Sink>,
     buffer: Vec<u8>,
     written: usize,
     flushed: Instant,
@@ -39,39 +46,18 @@ pub struct Trace {
     output: Mutex<Output>,
 }
 
-/// Replaces `%p` with the process's id.
-pub fn for_this_process(pattern: &Path) -> PathBuf {
-    pattern.to_str().map_or(pattern.into(), |text| text.replace("%p", &std::process::id().to_string()).into())
-}
-
-/// `run.json` becomes `run.INFIX.json`.
-pub fn with_infix(path: &Path, infix: impl Display) -> PathBuf {
-    path.with_extension(path.extension().map_or(infix.to_string(), |kept| format!("{infix}.{}", kept.display())))
-}
-
-/// Whether the file begins as a trace does.
-pub fn is_trace(start: &[u8]) -> bool {
-    start.starts_with(b"[\n") && String::from_utf8_lossy(start).contains(FORMAT)
-}
-
 impl Trace {
     /// No file is ever overwritten: if the name is taken, as by another process, this one's id goes into it.
     pub fn create(pattern: &Path) -> io::Result<Self> {
-        let (mut path, process) = (for_this_process(pattern), std::process::id());
-        let file = File::create_new(&path).or_else(|error| {
-            path = with_infix(&path, process);
-            if error.kind() == io::ErrorKind::AlreadyExists { File::create_new(&path) } else { Err(error) }
-        })?;
-        let (start, buffer) = (Instant::now(), b"[\n".to_vec());
-        let trace = Self {
-            path,
-            process,
-            start,
-            output: Mutex::new(Output { file: Some(file), buffer, written: 0, flushed: start }),
-        };
+        let (start, process, thread) = (Instant::now(), std::process::id(), ThreadToken::current().number());
+        let first =
+            json!({"ph": "M", "name": FORMAT, "args": {"version": VERSION}, "ts": 0.0, "pid": process, "tid": thread});
+        let (file, path) =
+            Sink::begin(&output::for_this_process(pattern), TRACE_FILE, format!("[\n{first},\n").as_bytes())?;
+        let output = Mutex::new(Output { file: Some(file), buffer: Vec::new(), written: 0, flushed: start });
+        let trace = Self { path, process, start, output };
         let program =
             std::env::current_exe().ok().and_then(|path| Some(path.file_name()?.to_string_lossy().into_owned()));
-        trace.add(json!({"ph": "M", "name": FORMAT, "args": {"version": VERSION}}), start);
         trace.add(json!({"ph": "M", "name": "process_name", "args": {"name": program}}), start);
         trace.flush();
         Ok(trace)
@@ -124,8 +110,8 @@ impl Trace {
             Some(_) if *written > LARGEST_FILE => {
                 Err(io::Error::other(format!("it has reached {}", Bytes(LARGEST_FILE))))
             }
-            Some(file) => file.write_all(buffer),
-            None => Ok(()),
+            Some(file) if !buffer.is_empty() => file.write(buffer),
+            _ => Ok(()),
         };
         if let Err(error) = outcome {
             *file = None;

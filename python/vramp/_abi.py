@@ -14,7 +14,13 @@ PageOutFunction = ctypes.CFUNCTYPE(None, c_void_p, c_size_t, c_size_t, POINTER(c
 
 
 class Settings(Structure):
-    _fields_ = (("struct_size", c_size_t), ("max_vram", c_char_p), ("headroom", c_char_p), ("max_host", c_char_p))
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("max_vram", c_char_p),
+        ("headroom", c_char_p),
+        ("max_host", c_char_p),
+        ("named", POINTER(c_char_p)),
+    )
 
 
 class RegionOptions(Structure):

@@ -9,6 +9,7 @@ from pathlib import Path
 PACKAGE = Path(__file__).resolve().parent
 COMPAT = PACKAGE / "compat"
 SWITCH = Path(sysconfig.get_path("purelib"), "vramp-comfyui.pth")
+LINE_START = "import os, sys; os.path.isfile("
 
 
 def start_up_line(library: str) -> str:
@@ -16,8 +17,19 @@ def start_up_line(library: str) -> str:
     steps = [f"sys.path.insert(0, {str(COMPAT)!a})"]
     if Path(library).resolve().parent != PACKAGE:
         steps.append(f"os.environ.setdefault('VRAMP_LIBRARY', {library!a})")
-    present = f"os.path.isfile({str(COMPAT / 'comfy_aimdo' / '__init__.py')!a})"
-    return f"import os, sys; {present} and ({', '.join(steps)},)\n"
+    marker = str(COMPAT / "comfy_aimdo" / "__init__.py")
+    return f"{LINE_START}{marker!a}) and ({', '.join(steps)},)\n"
+
+
+def refuse_another_file() -> None:
+    """Only the one line that `enable` writes is vramp's to replace or remove."""
+    if not os.path.lexists(SWITCH):
+        return
+    if SWITCH.is_symlink() or not SWITCH.is_file():
+        raise OSError(f"{SWITCH} is not a plain file, and is left alone")
+    lines = SWITCH.read_text(errors="replace").splitlines()
+    if len(lines) > 1 or not all(line.startswith(LINE_START) for line in lines):
+        raise OSError(f"{SWITCH} has lines that vramp did not write, and is left alone")
 
 
 def status() -> str:
@@ -30,11 +42,16 @@ def main(action: str, library: str) -> None:
     if action == "enable":
         if sys.version_info < (3, 10):  # noqa: UP036
             raise OSError("vramp needs Python 3.10 or later")
+        refuse_another_file()
         # Another Python may be starting, and must not read half a line.
         draft = SWITCH.with_suffix(f".{os.getpid()}")
-        draft.write_text(start_up_line(library))
-        draft.replace(SWITCH)
+        try:
+            draft.write_text(start_up_line(library))
+            draft.replace(SWITCH)
+        finally:
+            draft.unlink(missing_ok=True)
     elif action == "disable":
+        refuse_another_file()
         SWITCH.unlink(missing_ok=True)
     state = status() if action == "status" else f"{action}d"
     print(f"vramp is {state} for ComfyUI under {sys.executable}")

@@ -11,6 +11,7 @@ from . import _abi, _pytorch
 from ._errors import Error, ErrorCode
 
 NAME = "vramp.dll" if sys.platform == "win32" else "libvramp.so"
+# These two are needed before the library, which reads every other setting, is loaded.
 PATH_VARIABLE = "VRAMP_LIBRARY"
 DRIVER_VARIABLE = "VRAMP_DRIVER"
 
@@ -29,9 +30,14 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
+def _variable(name: str) -> str:
+    """Without the space and the quotes that an env file leaves around it."""
+    return os.environ.get(name, "").strip().strip("\"'").strip()
+
+
 def prefer_hip() -> None:
     """It must be the very copy that PyTorch will load."""
-    if not os.environ.get(DRIVER_VARIABLE):
+    if _variable(DRIVER_VARIABLE).lower() in ("", "auto"):
         os.environ[DRIVER_VARIABLE] = str(_pytorch.bundled_hip() or "hip")
 
 
@@ -51,7 +57,7 @@ def _open() -> ctypes.CDLL:
     # A process has one instance, so a preloaded, injected or linked copy comes first.
     if (loaded := _already_loaded()) is not None:
         return loaded
-    chosen = os.environ.get(PATH_VARIABLE)
+    chosen = os.path.expanduser(_variable(PATH_VARIABLE))
     try:
         return ctypes.CDLL(os.path.abspath(chosen or Path(__file__).with_name(NAME)))
     except OSError as error:

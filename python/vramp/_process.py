@@ -9,28 +9,24 @@ from ._library import caused_by, check, library, take_callback_exception
 from ._stats import Stats
 
 
-def init(
-    *, max_vram: int | str | None = None, headroom: int | str | None = None, max_host: int | str | None = None
-) -> None:
+def init(**settings: int | str | None) -> None:
     """Attaches vramp to this process, and changes the settings given. It may be repeated, and does not start CUDA.
 
-    A size is a number of bytes, or text such as "8G", "80%" or "0=8G,1=20G". A `max_vram` of 0 removes the cap,
-    and a `max_host` of 0 restores the default.
+    A setting has the name of its option of `vramp run`, as in `max_vram="8G"`, and `None` leaves it as it is. A size is
+    a number of bytes, or text such as "80%" or "0=8G,1=20G". If one is refused, none changes.
     """
-    sizes = _text(max_vram, "max_vram"), _text(headroom, "headroom"), _text(max_host, "max_host")
-    settings = _abi.Settings(ctypes.sizeof(_abi.Settings), *sizes)
+    entries = [_entry(name, value) for name, value in settings.items() if value is not None]
+    named = (ctypes.c_char_p * (len(entries) + 1))(*entries)
     take_callback_exception()
-    check(library().vramp_init(settings))
+    check(library().vramp_init(_abi.Settings(ctypes.sizeof(_abi.Settings), named=named)))
     # A lower cap evicts as far as it can, and to the library that is success.
     if (cause := take_callback_exception()) is not None:
         message = "the settings were changed, but a page-out callback failed"
         raise caused_by(Error(ErrorCode.CALLBACK_FAILED, message), cause)
 
 
-def _text(size: int | str | None, name: str) -> bytes | None:
-    if size is None:
-        return None
-    return c_string(size if isinstance(size, str) else str(byte_count(size, name)), name)
+def _entry(name: str, value: int | str) -> bytes:
+    return c_string(f"{name}={value if isinstance(value, str | bool) else byte_count(value, name)}", name)
 
 
 def stats(device: int = 0) -> Stats:

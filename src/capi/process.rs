@@ -9,6 +9,7 @@ use super::errors::{guarded, vramp_error_t, without_driver};
 use crate::driver::Ordinal;
 use crate::error::{ErrorKind, Result};
 use crate::runtime::{DeviceStats, Runtime};
+use crate::settings::{HEADROOM, MAX_HOST, MAX_VRAM};
 use crate::size::Size;
 use crate::{hooks, os};
 
@@ -23,6 +24,8 @@ pub struct vramp_settings_t {
     pub headroom: *const c_char,
     /// The most host memory that vramp may lock or fill. "0" is the default, three quarters of what is available.
     pub max_host: *const c_char,
+    /// Any settings that can change, by name, as in {"max_vram=8G", NULL}. The list ends with a null.
+    pub named: *const *const c_char,
 }
 
 fn is_first_copy() -> bool {
@@ -94,27 +97,36 @@ pub unsafe extern "C" fn vramp_parse_size(size: *const c_char, bytes: *mut usize
 
 /// Checks that vramp is attached, and changes the settings given. `settings` may be null.
 ///
+/// If one is refused, none changes. A size for a device that the process lacks is refused once CUDA has started, and
+/// until then is told on standard error when it does.
+///
 /// It may be repeated, and does not start CUDA. On Linux, loading the library has attached it already. On Windows the
 /// first call to any function does, so make this one before the program allocates.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vramp_init(settings: *const vramp_settings_t) -> vramp_error_t {
     guarded(|runtime| {
-        if !settings.is_null() {
-            // SAFETY: the pointers are valid or null, and zero is valid for every field.
-            let [max_vram, headroom, max_host] = unsafe {
-                let settings = read_sized(settings, "settings")?;
-                [
-                    optional_text(settings.max_vram, "max_vram")?,
-                    optional_text(settings.headroom, "headroom")?,
-                    optional_text(settings.max_host, "max_host")?,
-                ]
-            };
-            let max_host = max_host.map(str::parse).transpose()?;
-            runtime.configure(max_vram.map(str::parse).transpose()?, headroom.map(str::parse).transpose()?);
-            max_host.into_iter().for_each(|limit| runtime.set_max_host(limit));
+        if settings.is_null() {
+            return Ok(());
         }
-        Ok(())
+        // SAFETY: the pointers are valid or null, and zero is valid for every field.
+        runtime.change_settings(&unsafe { changes_in(&read_sized(settings, "settings")?) }?)
     })
+}
+
+/// Each setting that is given, as its name and its text.
+unsafe fn changes_in<'a>(given: &vramp_settings_t) -> Result<Vec<(&'a str, &'a str)>> {
+    let mut changes = Vec::new();
+    for (setting, field) in [(MAX_VRAM, given.max_vram), (HEADROOM, given.headroom), (MAX_HOST, given.max_host)] {
+        // SAFETY: the caller's pointer is null or to a terminated string.
+        changes.extend(unsafe { optional_text(field, setting.name) }?.map(|text| (setting.name, text)));
+    }
+    for index in (0..).take_while(|_| !given.named.is_null()) {
+        // SAFETY: the caller's list is of terminated strings, and nothing is read past the null that ends it.
+        let Some(entry) = unsafe { optional_text(*given.named.add(index), "named") }? else { break };
+        let malformed = || ErrorKind::InvalidArgument.because(format!("{entry:?} is not NAME=VALUE"));
+        changes.push(entry.split_once('=').ok_or_else(malformed)?);
+    }
+    Ok(changes)
 }
 
 /// Reads a device's figures. It never starts a device that the program has not used.

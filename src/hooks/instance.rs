@@ -13,7 +13,9 @@ use crate::driver::{self, Backend, DRIVER_VARIABLE, Driver, Occasion};
 use crate::error::{Error, Result};
 use crate::os;
 use crate::runtime::Runtime;
-use crate::runtime::settings::{LOG_VARIABLE, Mode, Settings};
+use crate::settings::{LOG, Mode, Settings};
+
+const LOG_VARIABLE: &str = LOG.variable;
 
 /// Set before the first hook is enabled, and again in a forked child. No instance is ever freed.
 static RUNTIME: AtomicPtr<Runtime> = AtomicPtr::new(std::ptr::null_mut());

@@ -5,8 +5,12 @@ use std::iter::successors;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-/// For tests: a folder with Linux's `proc` and `sys` trees, to read in place of the system's figures.
-static TEST_ROOT: LazyLock<Option<PathBuf>> = LazyLock::new(|| std::env::var_os("VRAMP_TEST_ROOT").map(PathBuf::from));
+/// For tests: a folder with Linux's `proc` and `sys` trees, to read in place of the system's figures. A release build
+/// has none.
+static TEST_ROOT: LazyLock<Option<PathBuf>> =
+    LazyLock::new(
+        || if cfg!(debug_assertions) { std::env::var_os("VRAMP_TEST_ROOT").map(PathBuf::from) } else { None },
+    );
 
 /// Call on the program's thread. Reading the environment on another would race with its `setenv`.
 pub fn read_environment() {

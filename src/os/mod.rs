@@ -53,7 +53,7 @@ fn not_regular() -> io::Error {
     io::Error::other("it is not a regular file")
 }
 
-/// Writes one line to the host's standard error. Unlike `eprintln!`, a closed stream is not a panic.
+/// Writes one line to the host's standard error. Unlike `eprintln!`, a closed stream is neither a panic nor a signal.
 pub fn tell_user(message: impl std::fmt::Display) {
-    let _ = io::stderr().write_all(format!("vramp: {message}\n").as_bytes());
+    let _ = output::without_signals(|| io::stderr().write_all(format!("vramp: {message}\n").as_bytes()));
 }

@@ -10,7 +10,6 @@ use super::Runtime;
 use super::allocations::Allocations;
 use super::explain::Refusals;
 use super::peers::Peering;
-use super::settings::{Mode, Settings};
 use super::sharing::Sharing;
 use super::stats::DeviceStats;
 use super::traced::Traced;
@@ -20,6 +19,7 @@ use crate::error::{ErrorKind, Result};
 use crate::graph::Graphs;
 use crate::heap::{OrderedHeap, PlainHeap};
 use crate::os;
+use crate::settings::{Mode, Settings};
 use crate::size::Bytes;
 use crate::sync::{BriefGuard, BriefMutex, RwLock};
 use crate::trace::Trace;
@@ -149,7 +149,10 @@ impl Device {
             default_pool: AtomicUsize::new(0),
             serves: mapping.is_ok() && settings.mode == Mode::Arena,
             spills: settings.spill && !is_unified,
-            keep_below: settings.keep_below.filter(|_| is_unified).map(|size| size.of(info.total)),
+            keep_below: settings
+                .keep_below
+                .filter(|_| settings.aggressive_offload && is_unified)
+                .map(|size| size.of(info.total)),
             mapping: mapping.map(drop),
             explains: settings.explain,
             trace: runtime.trace(settings),

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use shuttle::scheduler::{PctScheduler, RandomScheduler};
 
-use super::settings::Settings;
 use super::{Answer, Runtime};
 use crate::driver::{Client, Code, Driver, Ordinal, Stream};
 use crate::os::{Library, SIMULATOR_LIBRARY};
+use crate::settings::Settings;
 use crate::size::MIB;
 use crate::sync::Mutex;
 use crate::weights::RegionOptions;
@@ -89,7 +89,8 @@ fn no_order_of_threads_deadlocks_loses_a_capture_or_unbalances_the_books() {
     );
     cuda.use_device(Ordinal(0)).unwrap();
     let one_order = move || {
-        let settings = Settings { max_vram: "96M".parse().unwrap(), ..Settings::default() };
+        let settings =
+            Settings { max_vram: "96M".parse().unwrap(), watch: false, explain: false, ..Settings::default() };
         let program = Arc::new(Program { runtime: Runtime::new(driver, settings), cuda, interpreter: Mutex::new(()) });
         let parts: [fn(&Arc<Program>, Stream); 6] = [
             Program::page_weights,

@@ -3,10 +3,10 @@
 use std::sync::atomic::Ordering;
 
 use super::device::{Device, Locked};
-use super::{MOST_DEVICES, Runtime, settings};
+use super::{MOST_DEVICES, Runtime};
 use crate::driver::{Context, DriverResult, Ordinal};
 use crate::error::{ErrorKind, Result};
-use crate::os;
+use crate::settings::Mode;
 
 impl Runtime {
     pub(super) fn devices_in_use(&self) -> impl Iterator<Item = &Device> {
@@ -48,7 +48,7 @@ impl Runtime {
 
         // Held throughout, so that a change of settings cannot miss a device being set up.
         let mut settings = self.settings.lock();
-        settings.complaints.drain(..).for_each(os::tell_user);
+        self.tell_of_bad_settings(&mut settings);
         let device = self.devices[index].get_or_init(|| {
             let device = Box::new(Device::new(self, index, ordinal, context, info, &settings));
             self.contexts_created_on(ordinal).into_iter().for_each(|created| device.lock().arena.note_context(created));
@@ -58,7 +58,7 @@ impl Runtime {
             device
         });
         self.devices_end.fetch_max(index + 1, Ordering::Release);
-        let is_watched = settings.watch && settings.mode != settings::Mode::Off;
+        let is_watched = settings.watch && settings.mode != Mode::Off;
         drop(settings);
         if is_watched {
             self.watch.start();

@@ -25,7 +25,7 @@ mod queries;
 mod reclaim;
 mod regions;
 mod scratch;
-pub mod settings;
+mod settings;
 mod sharing;
 mod sleep;
 mod spill;
@@ -49,13 +49,13 @@ pub use models::ModelHandle;
 pub use pointers::{Pointer, PointerFacts, PointerKind};
 pub use regions::RegionHandle;
 pub use scratch::ScratchHandle;
-pub use stats::DeviceStats;
+pub use stats::{DeviceStats, STATS_FILE};
 pub use transfers::FileHandle;
 
 use crate::arena::HostBudget;
 use crate::driver::{Code, Context, Driver, Ordinal, Pool};
 use crate::os::{self, channel::Server};
-use crate::size::{DeviceSizes, Size};
+use crate::settings::Settings;
 use crate::sync::{Mutex, ReentrantMutex, RwLock};
 use crate::trace::Trace;
 use crate::transfer::{HostBuffer, Source, Transfers};
@@ -63,8 +63,6 @@ use capture::OpenCapture;
 use device::Device;
 use drops::Listeners;
 use program_pages::ProgramPages;
-use reclaim::Requester;
-use settings::Settings;
 use watch::Watch;
 
 const MOST_DEVICES: usize = 64;
@@ -148,32 +146,10 @@ impl Runtime {
         self.driver
     }
 
-    /// Changes the settings that are given, for present and future devices, and reclaims down to them.
-    pub fn configure(&self, max_vram: Option<DeviceSizes>, headroom: Option<DeviceSizes>) {
-        let mut settings = self.settings.lock();
-        settings.max_vram = max_vram.unwrap_or(settings.max_vram.clone());
-        settings.headroom = headroom.unwrap_or(settings.headroom.clone());
-        for device in self.devices_in_use() {
-            let arena = &mut device.lock().arena;
-            arena.ledger.limits = settings.limits(device.index, arena.ledger.total, arena.is_unified);
-        }
-        drop(settings);
-        self.devices_in_use().for_each(|device| device.lock().settle_shortfall(Requester::Api));
-    }
-
-    /// Changes the host budget, and gives up what it can of the excess.
-    pub fn set_max_host(&self, limit: Size) {
-        self.settings.lock().max_host = Some(limit);
-        self.host.set_limit(limit);
-        if self.host.excess() > 0 {
-            self.free_host_memory(0);
-        }
-    }
-
     /// It is begun at the first use of a GPU, so that other programs leave no file.
     fn trace(&self, settings: &Settings) -> Option<&'static Trace> {
         *self.trace.get_or_init(|| {
-            let path = settings.trace_file.as_ref()?;
+            let path = settings.trace.0.as_ref()?;
             let complain =
                 |error: &_| os::tell_user(format_args!("cannot write a trace to {}: {error}", path.display()));
             let trace = Trace::create(path).inspect_err(complain).ok()?;

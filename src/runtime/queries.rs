@@ -17,7 +17,9 @@ impl Runtime {
 
     /// What `cuDeviceTotalMem` reports, given the driver's own figure.
     pub fn total_memory(&self, ordinal: Ordinal, actual: usize) -> usize {
-        let cap = usize::try_from(ordinal.0).ok().and_then(|index| self.settings.lock().cap(index, actual));
+        let mut settings = self.settings.lock();
+        self.tell_of_bad_settings(&mut settings);
+        let cap = usize::try_from(ordinal.0).ok().and_then(|index| settings.cap(index, actual));
         cap.map_or(actual, |cap| cap.min(actual))
     }
 

@@ -9,11 +9,22 @@ use crate::arena::HostUse;
 use crate::driver::Ordinal;
 use crate::error::{ErrorKind, Result};
 use crate::os;
-use crate::trace;
+use crate::output::{self, Kind};
 use crate::weights::{Model, Region, Scratch};
 
+const STATS_FILE_FORMAT: &str = "vramp-stats";
 /// Raised when a field changes its meaning or goes. New fields do not raise it.
 const STATS_FILE_VERSION: u32 = 1;
+
+/// The whole file must be statistics. A log that merely begins with some is not vramp's to replace.
+///
+/// cbindgen:ignore
+pub const STATS_FILE: Kind = Kind {
+    name: "a statistics file",
+    recognises: |content| {
+        serde_json::from_slice::<serde_json::Value>(content).is_ok_and(|file| file["format"] == STATS_FILE_FORMAT)
+    },
+};
 
 /// One device's figures. A device that vramp has not been used on reports zeros.
 #[repr(C)]
@@ -160,20 +171,21 @@ impl Runtime {
 
     /// Writes the statistics file, if one is wanted and this process used a GPU.
     pub(super) fn write_stats_file(&self) {
-        let Some(path) = self.settings.lock().stats_file.clone() else { return };
+        let Some(path) = self.settings.lock().stats.0.clone() else { return };
         let devices: Vec<_> = self.devices_in_use().map(|device| device.lock().stats(self)).collect();
         if devices.is_empty() {
             return;
         }
         let pid = std::process::id();
-        let path = trace::for_this_process(&path);
+        let path = output::for_this_process(&path);
         let text = serde_json::to_string_pretty(&StatsFile {
-            format: "vramp-stats",
+            format: STATS_FILE_FORMAT,
             version: STATS_FILE_VERSION,
             pid,
             devices,
         });
-        if let Err(error) = text.map_err(std::io::Error::from).and_then(|text| std::fs::write(&path, text + "\n")) {
+        let write = |text: String| output::write_whole(&path, STATS_FILE, (text + "\n").as_bytes());
+        if let Err(error) = text.map_err(std::io::Error::from).and_then(write) {
             os::tell_user(format_args!("cannot write statistics to {}: {error}", path.display()));
         }
     }

@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use super::{Runtime, settings};
+use super::Runtime;
 use crate::driver::{Context, HostBytes, Stream};
 use crate::error::{Error, ErrorKind, Result};
 use crate::os;
-use crate::size::Size;
+use crate::settings::{MAX_LOCKED, Settings};
 use crate::transfer::{FilePlace, Transfers};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,9 +14,7 @@ pub struct FileHandle(pub u64);
 
 /// A limit on what is locked in place, within the host budget.
 pub(super) fn lock_limit() -> usize {
-    let mut complaints = Vec::new();
-    let chosen = settings::read::<Size>(settings::MAX_LOCKED_VARIABLE, &mut complaints);
-    complaints.into_iter().for_each(os::tell_user);
+    let chosen = Settings::with_only(&MAX_LOCKED).ok().and_then(|settings| settings.max_locked);
     chosen.map_or(usize::MAX, |size| size.of(os::host_memory::Reading::now().room().min(1 << 60)))
 }
 

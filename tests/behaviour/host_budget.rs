@@ -86,7 +86,7 @@ fn running_out_names_host_memory_and_does_not_stop_the_device() {
         gpu.free(gpu.alloc(64 * MIB));
         Network::in_file(gpu, &[WEIGHT; 6]).passes(2);
         assert_eq!(gpu.books().host_bytes, 8 * MIB);
-        gpu.set_max_host("16M".parse().unwrap());
+        gpu.change_settings(&[("max_host", "16M")]).unwrap();
         gpu.resize_host_buffer(buffer, 16 * MIB).unwrap();
     });
 }

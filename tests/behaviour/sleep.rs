@@ -151,7 +151,7 @@ fn the_host_copy_gives_way_but_never_inside_a_capture() {
         gpu.resize_host_buffer(buffer, 64 * MIB).and_then(|()| gpu.resize_host_buffer(buffer, 0)).unwrap();
         gpu.sleep().and_then(|()| gpu.wake()).unwrap();
         gpu.capture(|| {
-            gpu.set_max_host("8M".parse().unwrap());
+            gpu.change_settings(&[("max_host", "8M")]).unwrap();
             assert_eq!(gpu.books().host_bytes, 64 * MIB);
         });
         assert_eq!(gpu.books().host_bytes, 0);

@@ -76,6 +76,10 @@ ANY_AMOUNT = parameter(MIB, OK=[0, 2**63, HUGE])
 OFFSET = parameter(0, INVALID_ARGUMENT=[SIZE, SIZE - MIB + 1, HUGE - MIB + 1, HUGE])
 LENGTH = parameter(MIB, INVALID_ARGUMENT=[0, SIZE + 1, HUGE])
 BAD_AMOUNTS = [b"", b"lots", b"-1G", b"101%", b"99999999999999999999G", b"\xff"]
+BAD_SETTING_LISTS = [
+    (ctypes.c_char_p * 3)(b"headroom=64M", entry)
+    for entry in (b"", b"max_vram", b"max_vram=lots", b"max_vran=1G", b"mode=off", b"max_vram=9=1G", b"\xff")
+]
 SOURCE = parameter(
     sized(_abi.Source, host=ctypes.addressof(HOST_BYTES)),
     INVALID_ARGUMENT=[
@@ -291,6 +295,7 @@ CASES = {
                 *(sized(_abi.Settings, max_vram=text, headroom=b"64M") for text in BAD_AMOUNTS),
                 *(sized(_abi.Settings, max_vram=b"64M", headroom=text) for text in BAD_AMOUNTS),
                 *(sized(_abi.Settings, max_vram=b"64M", max_host=text) for text in BAD_AMOUNTS),
+                *(sized(_abi.Settings, max_vram=b"64M", named=entries) for entries in BAD_SETTING_LISTS),
             ],
             UNSUPPORTED=[from_the_future(_abi.Settings)],
             OK=[None],

@@ -82,7 +82,7 @@ def test_the_flag_puts_it_before_the_original_and_leaving_it_out_goes_back(tmp_p
         ([], {}, "original"),
     ]:
         assert output(COMMAND, "run", *options, "--", *python(WHOSE), PYTHONPATH=tmp_path, **variables) == f"{whose}\n"
-    assert run(COMMAND, "run", "true", VRAMP_COMFYUI="yes").returncode == 2
+    assert run(COMMAND, "run", "true", VRAMP_COMFYUI="maybe").returncode == 2
 
 
 @pytest.fixture
@@ -128,3 +128,16 @@ def test_a_python_that_cannot_be_switched_is_explained(environment, tmp_path):
     for chosen, reason in [(tmp_path / "absent", "--python"), (environment, "cannot enable it")]:
         result = run(COMMAND, "comfyui", "enable", "--python", chosen)
         assert result.returncode == 1 and reason in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("is_link", [False, True])
+def test_a_switch_file_that_vramp_did_not_write_is_left_alone(environment, tmp_path, is_link):
+    (site,) = tmp_path.glob("venv/lib/*/site-packages")
+    switch = site / "vramp-comfyui.pth"
+    if is_link:
+        switch.symlink_to(tmp_path / "mine")
+    switch.write_text("/my/own/folder\n")
+    for action in ("enable", "disable"):
+        result = run(COMMAND, "comfyui", action, "--python", environment)
+        assert result.returncode == 1 and "left alone" in result.stderr
+    assert (switch.is_symlink(), switch.read_text()) == (is_link, "/my/own/folder\n")

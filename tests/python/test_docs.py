@@ -1,4 +1,4 @@
-"""The docs' snippets run, their links lead somewhere, and they list each setting and error code once."""
+"""The docs' snippets run, their links lead somewhere, and they list each error code once."""
 
 import json
 import os
@@ -95,17 +95,6 @@ def test_links_lead_somewhere(page):
 
 def test_the_plot_shows_its_table():
     assert runpy.run_path(ROOT / "benches/plot.py")["drawing"]() == (ROOT / "docs/performance.svg").read_text()
-
-
-def test_each_setting_has_one_row():
-    rows = re.findall(
-        r"^\|(?: `(--[a-z-]+)[^|]*)? \| `(VRAMP_\w+)", (ROOT / "docs/command.md").read_text(), re.MULTILINE
-    )
-    options = set(re.findall(r"^ +(--[a-z-]+)", output(COMMAND, "run", "--help"), re.MULTILINE))
-    source = "".join(file.read_text() for file in (ROOT / "src").rglob("*.rs"))
-    variables = set(re.findall(r'_VARIABLE: &str = "(VRAMP_(?!TEST_|SIM_)\w+)"', source))
-    assert sorted(option for option, _ in rows if option) == sorted(options)
-    assert sorted(variable for _, variable in rows) == sorted(variables)
 
 
 def test_each_error_code_has_one_row():

@@ -7,10 +7,10 @@ use std::process::Command;
 use clap::ValueEnum;
 use vramp::driver::Backend;
 use vramp::os::{CUDA_LIBRARY, HIP_LIBRARIES, HIP_SIMULATOR_LIBRARY, SIMULATOR_LIBRARY, VRAMP_LIBRARY, launch};
+use vramp::settings::{LIBRARY, Settings};
 
 use crate::failure::{Outcome, Status};
 
-const LIBRARY_VARIABLE: &str = "VRAMP_LIBRARY";
 const PACKAGE: &str = "vramp";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -59,9 +59,9 @@ impl File {
             .chain(home.parent().into_iter().flat_map(|prefix| ["lib", "include"].map(|name| prefix.join(name))))
             .chain(std::iter::once_with(|| package_according_to_python(home)).flatten());
         folders.find_map(|folder| self.find_with_libraries_in(&folder)).ok_or_else(|| {
-            let (name, home) = (self.name(), home.display());
+            let (name, home, variable) = (self.name(), home.display(), LIBRARY.variable);
             Status::Failed.because(format!(
-                "{name} is neither in {home} nor in the Python package; set {LIBRARY_VARIABLE} to the library's path"
+                "{name} is neither in {home} nor in the Python package; set {variable} to the library's path"
             ))
         })
     }
@@ -85,10 +85,13 @@ impl File {
 }
 
 fn chosen_library() -> Outcome<Option<PathBuf>> {
-    let Some(path) = std::env::var_os(LIBRARY_VARIABLE).filter(|path| !path.is_empty()) else { return Ok(None) };
-    let path = std::path::absolute(path)?;
+    let Some(path) = Settings::with_only(&LIBRARY)?.library.0 else { return Ok(None) };
     if !path.is_file() {
-        return Err(Status::Failed.because(format!("{LIBRARY_VARIABLE} names {}, which is not a file", path.display())));
+        return Err(Status::Failed.because(format!(
+            "{} names {}, which is not a file",
+            LIBRARY.variable,
+            path.display()
+        )));
     }
     Ok(Some(path))
 }

@@ -6,6 +6,7 @@ mod demo;
 mod doctor;
 mod failure;
 mod files;
+mod options;
 mod report;
 mod run;
 
@@ -18,7 +19,7 @@ use clap::Parser;
 #[command(name = "vramp", version)]
 enum Subcommand {
     /// Run a program with its GPU memory managed by vramp
-    Run(Box<run::Options>),
+    Run(run::Options),
     /// Switch the ComfyUI of a Python environment to vramp, or back
     Comfyui(comfyui::Options),
     /// Page a model that is larger than the cap, and verify its bytes
@@ -36,7 +37,7 @@ enum Subcommand {
 
 fn main() -> ExitCode {
     let outcome = match Subcommand::parse() {
-        Subcommand::Run(options) => run::run(*options),
+        Subcommand::Run(options) => run::run(options),
         Subcommand::Comfyui(options) => comfyui::run(options),
         Subcommand::Demo(options) => demo::run(options),
         Subcommand::Doctor(options) => doctor::run(options),

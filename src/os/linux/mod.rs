@@ -4,6 +4,7 @@ pub mod channel;
 pub mod file;
 pub mod launch;
 pub mod memory;
+pub mod output;
 pub mod pause;
 pub mod watch;
 

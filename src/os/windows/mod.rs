@@ -6,6 +6,7 @@ pub mod file;
 pub mod inject;
 pub mod launch;
 pub mod memory;
+pub mod output;
 pub mod watch;
 
 use std::ffi::{OsStr, OsString};

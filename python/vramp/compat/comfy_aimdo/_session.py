@@ -64,10 +64,9 @@ def set_simple_headroom(size: int) -> None:
 
 
 def apply_headroom() -> None:
-    if devices and (simple_headroom is not None or any(devices.values())):
-        simple = DEFAULT_HEADROOM if simple_headroom is None else simple_headroom
-        sizes = (f"{device}={min(simple + extra, MOST_HEADROOM)}b" for device, extra in devices.items())
-        vramp.init(headroom=",".join(sizes))
+    if devices:
+        extras = ",".join(f"{device}={extra}b" for device, extra in devices.items() if extra)
+        vramp.init(headroom=None if simple_headroom is None else f"{simple_headroom}b", extra_headroom=extras or None)
 
 
 def on_device(device: int, make: Callable[[], Made]) -> Made:

@@ -86,6 +86,8 @@ def init_device(device_id: int, extra_vram_headroom: int = 0) -> bool:
 def deinit() -> None:
     """vramp stays attached, since live tensors are in its memory. Objects that exist keep working."""
     global lib, devctxs
+    if any(_session.devices.values()):
+        vramp.init(extra_headroom=0)
     lib, devctxs = None, []
     _session.lib, _session.devices = None, {}
 

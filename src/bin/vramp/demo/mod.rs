@@ -5,8 +5,9 @@ mod model;
 use std::io::{self, Write};
 use std::process::Command;
 
-use vramp::driver::{Backend, Client, DRIVER_VARIABLE, Ordinal};
+use vramp::driver::{Backend, Client, Ordinal};
 use vramp::os::{Library, launch};
+use vramp::settings::DRIVER;
 use vramp::size::{Bytes, MIB};
 
 use crate::failure::{Outcome, Status};
@@ -29,7 +30,7 @@ pub struct Options {
 
 pub fn run(options: Options) -> Outcome {
     let mut out = io::stdout();
-    if options.simulate && std::env::var_os(DRIVER_VARIABLE).is_some() {
+    if options.simulate && std::env::var_os(DRIVER.variable).is_some() {
         return start_again_simulated();
     }
     if options.simulate {
@@ -54,7 +55,7 @@ pub fn run(options: Options) -> Outcome {
 
 fn start_again_simulated() -> Outcome {
     let mut again = Command::new(std::env::current_exe()?);
-    again.args(["demo", "--simulate"]).env_remove(DRIVER_VARIABLE);
+    again.args(["demo", "--simulate"]).env_remove(DRIVER.variable);
     Err(Status::Failed.because(launch::become_program(&mut again, &[])))
 }
 

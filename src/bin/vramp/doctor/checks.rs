@@ -6,7 +6,7 @@ use std::time::Instant;
 use vramp::driver::{Client, Code, DRIVER_VARIABLE, Ordinal};
 use vramp::os::host_memory::Reading;
 use vramp::runtime::Runtime;
-use vramp::runtime::settings::{LOG_VARIABLE, MAX_LOCKED_VARIABLE, Mode, Settings, TRACE_VARIABLE};
+use vramp::settings::{LOG, MAX_LOCKED, Mode, Settings, TRACE};
 use vramp::size::{Bytes, GIB, MIB};
 use vramp::weights::RegionOptions;
 
@@ -108,7 +108,7 @@ fn try_library() -> Trial {
     let (library, command) = (File::Library.find()?, std::env::current_exe()?);
     let mut run = Command::new(&command);
     run.args(["run", "--"]).arg(&command).arg("--version");
-    let ran = run.env_remove(DRIVER_VARIABLE).env_remove(TRACE_VARIABLE).env_remove(LOG_VARIABLE).output()?;
+    let ran = run.env_remove(DRIVER_VARIABLE).env_remove(TRACE.variable).env_remove(LOG.variable).output()?;
     require(ran.status.success() && ran.stderr.is_empty(), String::from_utf8_lossy(&ran.stderr).trim())?;
     works(library.display())
 }
@@ -177,7 +177,7 @@ impl Gpu<'_> {
     fn try_locking(&self) -> Trial {
         let (runtime, limit) = (self.runtime, self.runtime.transfers().lock_limit());
         if limit < SAMPLE {
-            return warning_if(true, format!("{MAX_LOCKED_VARIABLE} allows only {}", Bytes(limit)));
+            return warning_if(true, format!("{} allows only {}", MAX_LOCKED.variable, Bytes(limit)));
         }
         let (buffer, _) = runtime.create_host_buffer(SAMPLE, 0)?;
         let locked =

@@ -6,6 +6,8 @@ use std::io::Write;
 
 use serde::Serialize;
 use serde_json::json;
+use vramp::driver::Client;
+use vramp::settings::{Settings, TABLE, stray_variables};
 
 use crate::failure::{Outcome, Status};
 
@@ -38,8 +40,30 @@ struct Finding {
     advice: Option<&'static str>,
 }
 
+fn check_settings() -> Finding {
+    let (mut settings, mut faults) = (Settings::default(), Vec::new());
+    for setting in TABLE {
+        if let Some(Err(error)) = setting.inherited().map(|text| settings.set(setting, &text)) {
+            faults.push(format!("{}: {error}", setting.variable));
+        }
+    }
+    let absent = settings.drop_absent_devices(|| Client::open().ok()?.device_count().ok());
+    faults.extend(absent.iter().map(|(setting, why)| format!("{}: {why}", setting.variable)));
+    let strays = stray_variables();
+    let verdict = match (faults.is_empty(), strays.iter().map(|stray| stray.is_misspelt()).max()) {
+        (true, None) => Verdict::Ok,
+        (true, Some(false)) => Verdict::Warning,
+        _ => Verdict::Failed,
+    };
+    faults.extend(strays.iter().map(ToString::to_string));
+    let advice = (verdict != Verdict::Ok).then_some("Correct or unset each. vramp does not act on them.");
+    let detail = if faults.is_empty() { "every variable that is set can be read".into() } else { faults.join("; ") };
+    Finding { check: "settings", device: None, verdict, detail, advice }
+}
+
 pub fn run(options: Options) -> Outcome {
-    let (findings, mut out) = (checks::run_all(), std::io::stdout());
+    let (mut findings, mut out) = (checks::run_all(), std::io::stdout());
+    findings.insert(0, check_settings());
     if options.json {
         let settings = std::env::vars_os().map(|pair| <[_; 2]>::from(pair).map(|text| text.display().to_string()));
         let settings: serde_json::Value =

@@ -4,14 +4,22 @@ mod chart;
 mod page;
 mod summary;
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::BufReader;
 use std::path::PathBuf;
 
 use vramp::os::file::facts_at;
+use vramp::output::{self, Kind};
 
 use crate::failure::{Outcome, Status};
 use summary::Summary;
+
+const PAGE: Kind = Kind {
+    name: "a page that `vramp report` made",
+    recognises: |start| {
+        start.starts_with(b"<!doctype html>") && String::from_utf8_lossy(start).contains("\n<title>vramp: ")
+    },
+};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -28,9 +36,11 @@ pub fn run(Options { trace, output }: Options) -> Outcome {
     if facts_at(&output).is_ok_and(|existing| existing.identity == facts.identity) {
         return Err(Status::BadInput.because("the page would replace the trace; give -o another name"));
     }
+    output::check(&output, PAGE)
+        .map_err(|error| Status::BadInput.because(format!("-o: {}: {error}", output.display())))?;
     let file = File::open(&trace).map_err(|error| about_trace(error.to_string()))?;
     let summary = Summary::read(BufReader::new(file)).map_err(about_trace)?;
     let page = page::render(&trace.file_name().unwrap_or_default().to_string_lossy(), &summary);
-    fs::write(&output, page)
+    output::write_whole(&output, PAGE, page.as_bytes())
         .map_err(|error| Status::Failed.because(format!("cannot write {}: {error}", output.display())))
 }
