@@ -15,13 +15,39 @@ pub struct Context {
     pub busy_queues: BTreeSet<Id>,
     /// The contexts whose allocations this one may touch.
     pub peers: BTreeSet<Id>,
+    /// Set for a green context.
+    pub primary: Option<Id>,
+    flags: u32,
 }
+
+const SYNC_MEMOPS: u32 = 0x80;
 
 impl Sim {
     pub fn current_context(&mut self) -> Result<Id> {
         let context = *self.thread().contexts.last().ok_or(INVALID_CONTEXT)?;
         ensure(self.contexts.contains_key(&context), CONTEXT_IS_DESTROYED)?;
         Ok(context)
+    }
+
+    /// The context that owns what is allocated now.
+    pub fn owning_context(&mut self) -> Result<Id> {
+        let context = self.current_context()?;
+        Ok(self.contexts[&context].primary.unwrap_or(context))
+    }
+
+    /// Whether the copies that take no stream always wait.
+    pub fn syncs_memops(&mut self) -> Result<bool> {
+        let context = self.owning_context()?;
+        Ok(self.contexts[&context].flags & SYNC_MEMOPS != 0)
+    }
+
+    pub fn retain_primary(&mut self, device: usize) -> Id {
+        let context = self.devices[device].primary_context;
+        self.devices[device].primary_retains += 1;
+        if !self.contexts.contains_key(&context) {
+            self.open_context(context, device);
+        }
+        context
     }
 
     pub fn current_device(&mut self) -> Result<usize> {
@@ -62,13 +88,15 @@ impl Sim {
             per_thread_queues: BTreeMap::new(),
             busy_queues: BTreeSet::new(),
             peers: BTreeSet::new(),
+            primary: None,
+            flags: 0,
         };
         self.contexts.insert(handle, context);
     }
 }
 
 /// Finishes the context's work, then drops all that it owns.
-fn close(call: &mut Call, context: Id) -> Result {
+pub fn close(call: &mut Call, context: Id) -> Result {
     let finished = call.finish_context(context);
     let sim = &mut **call;
     sim.lose_captures(|capture| capture.context == context);
@@ -86,13 +114,8 @@ fn close(call: &mut Call, context: Id) -> Result {
 
 pub fn retain_primary(sim: &mut Sim, out: Ptr<Id>, device: i32) -> Result {
     let ordinal = sim.ordinal(device)?;
-    let context = sim.devices[ordinal].primary_context;
-    out.write(context)?;
-    sim.devices[ordinal].primary_retains += 1;
-    if !sim.contexts.contains_key(&context) {
-        sim.open_context(context, ordinal);
-    }
-    Ok(())
+    out.check()?;
+    out.write(sim.retain_primary(ordinal))
 }
 
 pub fn release_primary(call: &mut Call, device: i32) -> Result {
@@ -136,6 +159,23 @@ pub fn destroy(call: &mut Call, context: Id) -> Result {
     call.context_or_current(context)?;
     call.thread().contexts.pop_if(|current| *current == context);
     close(call, context)
+}
+
+/// Nothing here attaches, so the caller is the last user.
+pub fn detach(call: &mut Call, context: Id) -> Result {
+    ensure(call.current_context()? == context, INVALID_CONTEXT)?;
+    destroy(call, context)
+}
+
+pub fn get_flags(sim: &mut Sim, out: Ptr<u32>) -> Result {
+    let context = sim.owning_context()?;
+    out.write(sim.contexts[&context].flags)
+}
+
+pub fn set_flags(sim: &mut Sim, flags: u32) -> Result {
+    let context = sim.owning_context()?;
+    sim.context_mut(context).flags = flags;
+    Ok(())
 }
 
 pub fn get_current(sim: &mut Sim, out: Ptr<Id>) -> Result {
@@ -192,8 +232,9 @@ pub fn enable_peer_access(sim: &mut Sim, peer: Id, flags: u32) -> Result {
     let context = sim.current_context()?;
     ensure(flags == 0, INVALID_VALUE)?;
     let peer_device = sim.contexts.get(&peer).ok_or(INVALID_CONTEXT)?.device;
+    let has_links = sim.features.peer_access;
     let context = sim.context_mut(context);
-    ensure(peer_device != context.device, PEER_ACCESS_UNSUPPORTED)?;
+    ensure(has_links && peer_device != context.device, PEER_ACCESS_UNSUPPORTED)?;
     ensure(context.peers.insert(peer), PEER_ACCESS_ALREADY_ENABLED)
 }
 

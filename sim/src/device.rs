@@ -49,6 +49,13 @@ pub struct Features {
     pub mixed_sizes: bool,
     pub keeps_memory: bool,
     pub overcommits: bool,
+    pub peer_access: bool,
+    pub version: i32,
+    /// The host's node that is nearest to every device.
+    pub numa_node: Option<i32>,
+    /// A default Docker container may not place memory on a node.
+    pub may_name_nodes: bool,
+    pub has_plain_host_location: bool,
 }
 
 impl Default for Features {
@@ -67,6 +74,11 @@ impl Default for Features {
             mixed_sizes: true,
             keeps_memory: false,
             overcommits: false,
+            peer_access: true,
+            version: if cfg!(hip) { 70_100_000 } else { 13000 },
+            numa_node: None,
+            may_name_nodes: true,
+            has_plain_host_location: true,
         }
     }
 }
@@ -194,7 +206,7 @@ pub fn total_memory(sim: &mut Sim, out: Ptr<usize>, device: i32) -> Result {
 }
 
 pub fn can_access_peer(sim: &mut Sim, out: Ptr<i32>, device: i32, peer: i32) -> Result {
-    out.write((sim.ordinal(device)? != sim.ordinal(peer)?).into())
+    out.write((sim.ordinal(device)? != sim.ordinal(peer)? && sim.features.peer_access).into())
 }
 
 pub fn attribute(sim: &mut Sim, out: Ptr<i32>, attribute: u32, device: i32) -> Result {
@@ -212,8 +224,10 @@ pub fn attribute(sim: &mut Sim, out: Ptr<i32>, attribute: u32, device: i32) -> R
         // Mapped host memory, unified addressing, managed memory, both kinds of host registration, and pools.
         19 | 41 | 83 | 99 | 113 | 115 => 1,
         // VMM and its two host locations, and then its file descriptors.
-        102 | 141 | 145 => features.vmm_supported.into(),
+        102 | 141 => features.vmm_supported.into(),
+        145 => (features.vmm_supported && features.has_plain_host_location).into(),
         103 => (features.vmm_supported && CAN_SHARE).into(),
+        134 => features.numa_node.unwrap_or(-1),
         110 | 116 => (features.rdma != Rdma::Absent).into(),
         _ if (1..=LAST_ATTRIBUTE).contains(&attribute) => 0,
         _ => return Err(INVALID_VALUE),

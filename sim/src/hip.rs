@@ -112,8 +112,11 @@ pub fn allocate_volume(sim: &mut Sim, out: Ptr<usize>, Extent([width, height, de
 }
 
 pub fn create(sim: &mut Sim, out: Ptr<Id>, size: usize, properties: Ptr<AllocationProperties>, flags: u64) -> Result {
-    ensure(properties.read()?.location.kind == LOCATION_DEVICE, INVALID_VALUE)?;
-    vmm::create(sim, out, size, properties, flags)
+    let mut properties = properties.read()?;
+    ensure(properties.location.kind == LOCATION_DEVICE && sim.locate(properties.location).is_ok(), INVALID_VALUE)?;
+    // The runtime checks the device that is named, and then uses the current one.
+    properties.location.id = sim.current_device()?.try_into().or(Err(INVALID_VALUE))?;
+    vmm::create(sim, out, size, Ptr::to(&mut properties), flags)
 }
 
 fn check_one_mapping(sim: &mut Sim, address: usize, size: usize) -> Result {

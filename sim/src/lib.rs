@@ -10,6 +10,7 @@ mod context;
 mod device;
 mod error;
 mod exec;
+mod green;
 #[cfg(hip)]
 mod hip;
 mod injection;

@@ -16,7 +16,9 @@ impl Arena {
         let version = twice(|| self.driver.version()).map_err(|error| error.to_string())?;
         if !self.driver.is_hip() && version < OLDEST_CUDA {
             let ((major, minor), (needed_major, needed_minor)) = (version, OLDEST_CUDA);
-            return Err(format!("the driver is for CUDA {major}.{minor}, and vramp needs {needed_major}.{needed_minor}"));
+            return Err(format!(
+                "the driver is for CUDA {major}.{minor}, and vramp needs {needed_major}.{needed_minor}"
+            ));
         }
         // One failure can be a passing fault, and giving up is for the life of the process.
         let supported = twice(|| self.driver.supports_mapping(self.device));

@@ -71,3 +71,12 @@ pub extern "C" fn __gmon_start__() {
     #[cfg(target_arch = "aarch64")]
     std::arch::naked_asm!("mov x0, x30", "b {}", sym notice);
 }
+
+/// AddressSanitizer asks for this. `vramp run` puts it in the environment too, for a program that has its own.
+///
+/// cbindgen:ignore
+#[cfg(target_os = "linux")]
+#[unsafe(no_mangle)]
+pub extern "C" fn __asan_default_options() -> *const std::ffi::c_char {
+    os::ASAN_MAY_FOLLOW.as_ptr()
+}

@@ -1,14 +1,12 @@
 //! Which driver the process gets.
 
 use std::fmt::Display;
-use std::path::PathBuf;
 
 use super::table::{Table, call};
 use super::{Code, Driver};
 use crate::error::{ErrorKind, Result};
 use crate::os::{self, CUDA_LIBRARY, HIP_LIBRARIES, Library};
-
-pub const DRIVER_VARIABLE: &str = "VRAMP_DRIVER";
+use crate::settings::{DRIVER, DriverChoice, Settings};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Backend {
@@ -22,13 +20,6 @@ impl Display for Backend {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Choice {
-    Any,
-    Only(Backend),
-    Path(PathBuf),
-}
-
 fn open_hip() -> Result<Library, libloading::Error> {
     let (newest, older) = HIP_LIBRARIES.split_first().expect("there are names");
     loaded_hip()
@@ -40,42 +31,35 @@ fn loaded_hip() -> Option<Library> {
     os::loaded::named(&[os::HIP_STEM]).into_iter().find_map(Library::already_loaded)
 }
 
-impl Choice {
-    pub fn from_environment() -> Self {
-        match std::env::var_os(DRIVER_VARIABLE).filter(|chosen| !chosen.is_empty()) {
-            None => Self::Any,
-            Some(name) if name == "cuda" => Self::Only(Backend::Cuda),
-            Some(name) if name == "hip" => Self::Only(Backend::Hip),
-            Some(path) => Self::Path(std::path::absolute(&path).unwrap_or(path.into())),
-        }
-    }
+/// It is read afresh each time, since the Python package may set it after vramp was preloaded.
+pub fn chosen() -> DriverChoice {
+    Settings::with_only(&DRIVER).map(|settings| settings.driver).unwrap_or_default()
+}
 
-    pub fn allows(&self, backend: Backend) -> bool {
-        !matches!(self, Self::Only(only) if *only != backend)
-    }
-
-    /// Loads the driver without initialising it.
-    pub fn open(&self) -> Result<Driver> {
-        let opened = match self {
-            Self::Only(Backend::Cuda) => Library::open(CUDA_LIBRARY),
-            Self::Only(Backend::Hip) => open_hip(),
-            Self::Path(path) => Library::open(path),
-            Self::Any => Library::already_loaded(CUDA_LIBRARY).or_else(loaded_hip).map_or_else(
-                || Library::open(CUDA_LIBRARY).or_else(|error| open_hip().or(Err(error))),
-                Ok,
-            ),
-        };
-        opened.map_err(|error| error.to_string()).and_then(Driver::of).map_err(|why| {
-            ErrorKind::NoDriver.because(match self {
-                Self::Any => format!("neither the CUDA driver nor HIP can be loaded: {why}"),
-                Self::Only(backend) => format!("{DRIVER_VARIABLE} names {backend}, which cannot be used: {why}"),
-                Self::Path(path) => format!("{DRIVER_VARIABLE}={} cannot be used: {why}", path.display()),
-            })
-        })
+impl Backend {
+    pub fn is_allowed_by(self, choice: &DriverChoice) -> bool {
+        !matches!((self, choice), (Self::Cuda, DriverChoice::Hip) | (Self::Hip, DriverChoice::Cuda))
     }
 }
 
 impl Driver {
+    /// Loads the driver without initialising it.
+    pub fn open(choice: &DriverChoice) -> Result<Self> {
+        let any = || Library::open(CUDA_LIBRARY).or_else(|error| open_hip().or(Err(error)));
+        let (opened, name) = match choice {
+            DriverChoice::Any => (Library::already_loaded(CUDA_LIBRARY).or_else(loaded_hip).map_or_else(any, Ok), None),
+            DriverChoice::Cuda => (Library::open(CUDA_LIBRARY), Some("cuda".into())),
+            DriverChoice::Hip => (open_hip(), Some("hip".into())),
+            DriverChoice::Library(path) => (Library::open(path), Some(path.to_string_lossy())),
+        };
+        opened.map_err(|error| error.to_string()).and_then(Self::of).map_err(|why| {
+            ErrorKind::NoDriver.because(match name {
+                None => format!("neither the CUDA driver nor HIP can be loaded: {why}"),
+                Some(name) => format!("{}={name} cannot be used: {why}", DRIVER.variable),
+            })
+        })
+    }
+
     pub fn of(library: Library) -> Result<Self, String> {
         let with = |library, backend| Self { table: Table::resolve(library, backend), backend, library };
         match ["hipMalloc", "hipGetDevicePropertiesR0600", "cuInit"].map(|name| library.address_of(name).is_some()) {

@@ -6,7 +6,7 @@ use std::ops::Deref;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::table::call;
-use super::{Choice, Context, CudaGraph, CudaGraphExec, Driver, DriverResult, Ordinal, Stream};
+use super::{Context, CudaGraph, CudaGraphExec, Driver, DriverResult, Ordinal, Stream};
 use crate::error::Result;
 
 pub struct Client(Driver);
@@ -36,7 +36,7 @@ impl Deref for Client {
 impl Client {
     /// Loads and initialises the driver.
     pub fn open() -> Result<Self> {
-        let driver = Choice::from_environment().open()?;
+        let driver = Driver::open(&super::chosen())?;
         // SAFETY: the call takes no pointers.
         unsafe { call!(driver.table.init, 0) }?;
         Ok(Self(driver))
@@ -147,7 +147,15 @@ impl Client {
     /// Queues a copy of one device word to `host[index]`.
     pub fn sample(&self, host: HostBuffer, index: usize, address: usize, stream: Stream) -> DriverResult {
         // SAFETY: the destination is one atomic word that is never freed.
-        unsafe { call!(self.table.download_async, host.0[index].as_ptr().expose_provenance(), address, 4, self.native(stream)) }
+        unsafe {
+            call!(
+                self.table.download_async,
+                host.0[index].as_ptr().expose_provenance(),
+                address,
+                4,
+                self.native(stream)
+            )
+        }
     }
 
     /// Begins a capture in the global mode, the one that is easiest to disturb.

@@ -103,7 +103,9 @@ impl Driver {
     /// Copies after the stream's earlier work, and waits. The target must not cross the edge of a registration.
     pub fn download_and_wait(&self, to: &mut [u8], from: usize, stream: Stream) -> DriverResult {
         // SAFETY: the slice stays borrowed until the stream has passed the copy.
-        unsafe { call!(self.table.download_async, to.as_mut_ptr().expose_provenance(), from, to.len(), self.native(stream)) }?;
+        unsafe {
+            call!(self.table.download_async, to.as_mut_ptr().expose_provenance(), from, to.len(), self.native(stream))
+        }?;
         // The copy must not outlive the borrow, so one failure is not taken as final.
         twice(|| self.finish(stream))
     }

@@ -153,7 +153,8 @@ impl Driver {
     pub fn create_page(&self, device: Ordinal, size: usize, features: PageFeatures) -> DriverResult<MemoryHandle> {
         use CUmemLocationType::{CU_MEM_LOCATION_TYPE_HOST as ANY_NODE, CU_MEM_LOCATION_TYPE_HOST_NUMA as NODE};
         let create = |(type_, id)| {
-            let (mut handle, properties) = (MemoryHandle::default(), page_properties(CUmemLocation { type_, id }, features));
+            let (mut handle, properties) =
+                (MemoryHandle::default(), page_properties(CUmemLocation { type_, id }, features));
             // SAFETY: both pointers are to values that outlive the call.
             unsafe { call!(self.table.create, &mut handle, size, &properties, 0) }.map(|()| handle)
         };

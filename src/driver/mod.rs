@@ -18,7 +18,7 @@ pub mod shapes;
 mod streams;
 pub mod table;
 
-pub use choice::{Backend, Choice, DRIVER_VARIABLE};
+pub use choice::{Backend, chosen};
 pub use client::{Client, HostBuffer};
 pub use code::{Code, DriverError, DriverResult, twice};
 pub use copies::StagingBuffer;

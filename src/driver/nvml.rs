@@ -59,7 +59,8 @@ impl Nvml {
         let known = driver.zip(u128::from_str_radix(&digits, 16).ok()).and_then(|(driver, number)| {
             driver.devices().find(|device| driver.uuid(*device) == Ok(number.to_be_bytes()))
         });
-        let is_card = |name: &str| name.parse().map_or(name.contains('-') && uuid.starts_with(name), |n: u32| n == index);
+        let is_card =
+            |name: &str| name.parse().map_or(name.contains('-') && uuid.starts_with(name), |n: u32| n == index);
         known.or_else(|| match std::env::var("CUDA_VISIBLE_DEVICES") {
             Ok(list) => (0..).zip(list.split(',')).find(|(_, name)| is_card(name.trim())).map(|(at, _)| Ordinal(at)),
             Err(_) => Some(Ordinal(index.cast_signed())),

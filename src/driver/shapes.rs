@@ -107,8 +107,16 @@ impl SourceOrder {
 
 impl From<Rows> for Layers {
     fn from(Rows { from, to, width, height }: Rows) -> Self {
-        let side = |FlatSide { x, y, kind, host, device, array, pitch }| {
-            Side { x, y, kind, host, device, array, pitch, height: y.saturating_add(height), ..Side::default() }
+        let side = |FlatSide { x, y, kind, host, device, array, pitch }| Side {
+            x,
+            y,
+            kind,
+            host,
+            device,
+            array,
+            pitch,
+            height: y.saturating_add(height),
+            ..Side::default()
         };
         Self { from: side(from), to: side(to), extent: [width, height, 1] }
     }
@@ -140,7 +148,8 @@ impl Layers {
 
     /// For a copy in which neither end is the host's.
     pub fn between(self, [to, from]: [Context; 2]) -> Self {
-        let side = |side: Side, context| Side { kind: if side.kind == ARRAY { ARRAY } else { DEVICE }, context, ..side };
+        let side =
+            |side: Side, context| Side { kind: if side.kind == ARRAY { ARRAY } else { DEVICE }, context, ..side };
         Self { from: side(self.from, from), to: side(self.to, to), ..self }
     }
 }

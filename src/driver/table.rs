@@ -10,8 +10,8 @@ use cudarc::driver::sys::CUmemAllocationProp;
 use super::hip::{DeviceProperties, Extent, PitchedPointer, PointerDescription};
 use super::shapes::{BatchedLayers, CopyAttributes, Layers, Rows};
 use super::{
-    Backend, Code, Context, CudaGraph, CudaGraphExec, DriverError, Event, Grant, GreenContext, IpcHandle, Location, MemoryHandle,
-    Ordinal, Pool, Stream,
+    Backend, Code, Context, CudaGraph, CudaGraphExec, DriverError, Event, Grant, GreenContext, IpcHandle, Location,
+    MemoryHandle, Ordinal, Pool, Stream,
 };
 use crate::os::Library;
 

@@ -50,9 +50,11 @@ unsafe fn copy(runtime: &Runtime, shape: Shape, order: Order, original: impl FnO
         (Route::Visit { issuer, owner }, Order::Synchronous(_)) => {
             code_of(driver.in_step([(issuer, stream), (owner, stream)], || original(None)))
         }
-        (Route::Visit { issuer, owner }, Order::Queued(_)) => code_of(driver.with_stream_in(owner, |side| {
-            driver.in_step([(issuer, stream), (owner, side)], || original(Some(side)))
-        })),
+        (Route::Visit { issuer, owner }, Order::Queued(_)) => {
+            code_of(driver.with_stream_in(owner, |side| {
+                driver.in_step([(issuer, stream), (owner, side)], || original(Some(side)))
+            }))
+        }
         // SAFETY: the addresses are the caller's, and each context is that of its memory's device.
         (Route::Between(contexts @ [target, source]), _) => unsafe {
             let (table, twin) = (&driver.table, usize::from(stream == Stream::PER_THREAD));
@@ -115,7 +117,12 @@ struct Lines {
 
 /// # Safety
 /// The lists must be the caller's, and so be null or have their lengths.
-unsafe fn copy_lines(runtime: &Runtime, all: Lines, stream: Stream, original: impl Fn(Lines, Option<Stream>) -> Code) -> Code {
+unsafe fn copy_lines(
+    runtime: &Runtime,
+    all: Lines,
+    stream: Stream,
+    original: impl Fn(Lines, Option<Stream>) -> Code,
+) -> Code {
     // SAFETY: the lists are read only within their lengths, once none is null.
     unsafe {
         let has_lists = ![all.to, all.from, all.sizes, all.firsts, all.attributes.cast()].contains(&std::ptr::null());

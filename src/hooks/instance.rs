@@ -10,7 +10,7 @@ use tracing_subscriber::prelude::*;
 use crate::driver::Driver;
 use crate::os;
 use crate::runtime::Runtime;
-use crate::runtime::settings::{LOG_VARIABLE, Settings};
+use crate::settings::Settings;
 
 /// Set before the first hook is turned on, and again in a forked child. No instance is ever freed.
 static RUNTIME: AtomicPtr<Runtime> = AtomicPtr::new(std::ptr::null_mut());
@@ -19,10 +19,11 @@ static ATTACHED_PROCESS: AtomicU32 = AtomicU32::new(0);
 
 /// Read as vramp is loaded, since the program may change its environment before it loads a driver.
 pub static FIRST_SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
-    start_logging();
+    let settings = Settings::from_environment();
+    settings.log.0.clone().into_iter().for_each(start_logging);
     os::after_fork_in_child(on_fork);
     os::at_exit(on_exit);
-    Settings::from_environment()
+    settings
 });
 
 /// Makes a new instance. It neither initialises CUDA nor prints.
@@ -32,15 +33,9 @@ pub fn start(driver: Driver) {
     super::processes::follow_exit();
 }
 
-fn start_logging() {
-    let Ok(filter) = std::env::var(LOG_VARIABLE) else { return };
-    match filter.parse::<Targets>() {
-        Ok(targets) => {
-            let to_stderr = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
-            let _ = tracing_subscriber::registry().with(to_stderr.with_filter(targets)).try_init();
-        }
-        Err(error) => os::tell_user(format_args!("{LOG_VARIABLE} is ignored: {error}")),
-    }
+fn start_logging(targets: Targets) {
+    let to_stderr = tracing_subscriber::fmt::layer().with_writer(|| os::StandardError).log_internal_errors(false);
+    let _ = tracing_subscriber::registry().with(to_stderr.with_filter(targets)).try_init();
 }
 
 fn start_watching() {

@@ -16,11 +16,11 @@ use super::instance::{self, FIRST_SETTINGS};
 use super::patch::{self, Callers, Hook, Switch};
 use super::{all_hooks, nvml};
 use crate::driver::table::invoke;
-use crate::driver::{Backend, Choice, Code, DRIVER_VARIABLE, Driver};
+use crate::driver::{self, Backend, Code, Driver};
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::{self, CUDA_STEM, HIP_STEM, Library, NVML_STEM};
 use crate::runtime::Runtime;
-use crate::runtime::settings::Mode;
+use crate::settings::{DRIVER, DriverChoice, Mode};
 
 const STEMS: [&str; 3] = [CUDA_STEM, HIP_STEM, NVML_STEM];
 const INIT_HOOKS: [unsafe extern "C" fn(u32) -> Code; 8] =
@@ -60,11 +60,11 @@ pub fn attach() -> Result<&'static Runtime> {
 fn attach_now() -> Result<()> {
     static ATTACHING: Mutex<()> = Mutex::new(());
     let _alone = ATTACHING.lock();
-    let choice = Choice::from_environment();
-    let is_wanted = instance::started().is_none() || matches!(choice, Choice::Path(_));
-    let opened = is_wanted.then(|| choice.open()).transpose()?.map(|driver| driver.library);
+    let choice = driver::chosen();
+    let is_wanted = instance::started().is_none() || matches!(choice, DriverChoice::Library(_));
+    let opened = is_wanted.then(|| Driver::open(&choice)).transpose()?.map(|driver| driver.library);
     enlist_loaded(opened);
-    if let Some(chosen) = opened.and_then(copy_of).filter(|_| matches!(choice, Choice::Path(_))) {
+    if let Some(chosen) = opened.and_then(copy_of).filter(|_| matches!(choice, DriverChoice::Library(_))) {
         chosen.patched()?;
         manage(chosen, false);
     }
@@ -86,10 +86,12 @@ pub fn attach_on_load() {
     }
     let hears = os::hear_of_loads();
     let _ = (!hears && FIRST_SETTINGS.max_vram != Default::default()).then(|| Library::open(os::NVML_LIBRARY));
-    match (Choice::from_environment(), hears) {
-        (Choice::Path(_), _) | (Choice::Only(_), false) => attach().map_or_else(os::tell_user, drop),
+    match (driver::chosen(), hears) {
+        (DriverChoice::Library(_), _) | (DriverChoice::Cuda | DriverChoice::Hip, false) => {
+            attach().map_or_else(os::tell_user, drop)
+        }
         (_, true) => enlist_loaded(None),
-        (Choice::Any, false) => {
+        (DriverChoice::Any, false) => {
             // Programs often bring their own HIP, and the system's must not get in ahead of it.
             let _ = os::loaded::named(&[HIP_STEM]).is_empty().then(|| Library::open(os::CUDA_LIBRARY));
             enlist_loaded(None);
@@ -131,7 +133,7 @@ fn enlist_loaded(opened: Option<Library>) {
 
 /// Patches those of the libraries that are new, all in one go, since threads can be paused only once.
 fn enlist(paths: Vec<PathBuf>, opened: Option<Library>, callers: Callers) -> Result<()> {
-    let (is_off, choice) = (LazyLock::force(&FIRST_SETTINGS).mode == Mode::Off, Choice::from_environment());
+    let (is_off, choice) = (LazyLock::force(&FIRST_SETTINGS).mode == Mode::Off, driver::chosen());
     // Opening one that is not initialised yet has it noticed first.
     let libraries = paths.into_iter().filter_map(|path| Some((Library::already_loaded(&path)?, path)));
     let libraries: Vec<_> = libraries.chain(opened.map(|library| (library, "the driver".into()))).collect();
@@ -153,7 +155,8 @@ fn enlist(paths: Vec<PathBuf>, opened: Option<Library>, callers: Callers) -> Res
     // What is left is NVML's.
     installed?.for_each(|switch| switch.turn_on());
 
-    let is_running = |copy: &&DriverCopy| callers == Callers::AnyThread && copy.driver.was_started() && !copy.is_loader();
+    let is_running =
+        |copy: &&DriverCopy| callers == Callers::AnyThread && copy.driver.was_started() && !copy.is_loader();
     // Of two that answer alike, the later is the one that does the work.
     let running = added.iter().map(|(_, copy)| *copy).rfind(is_running);
     let first = added.first().map(|(_, copy)| *copy).filter(|_| instance::started().is_none());
@@ -161,10 +164,10 @@ fn enlist(paths: Vec<PathBuf>, opened: Option<Library>, callers: Callers) -> Res
     Ok(())
 }
 
-fn add(library: Library, path: &Path, choice: &Choice) -> Option<(usize, &'static DriverCopy)> {
+fn add(library: Library, path: &Path, choice: &DriverChoice) -> Option<(usize, &'static DriverCopy)> {
     static COUNT: AtomicUsize = AtomicUsize::new(0);
     let driver = copy_of(library).is_none().then(|| Driver::of(library))?.ok()?;
-    let is_wanted = choice.allows(driver.backend) && copy_of(driver.library).is_none();
+    let is_wanted = driver.backend.is_allowed_by(choice) && copy_of(driver.library).is_none();
     let index = is_wanted.then(|| COUNT.fetch_add(1, Ordering::Relaxed))?;
     let (path, identity) = (path.into(), identity(driver.library));
     let copy = DriverCopy { path, identity, driver, switches: OnceLock::new(), is_accounted_for: false.into() };
@@ -174,7 +177,9 @@ fn add(library: Library, path: &Path, choice: &Choice) -> Option<(usize, &'stati
 impl DriverCopy {
     fn hooks(&self, index: usize) -> Vec<Hook<'_>> {
         let mut hooks = all_hooks(&self.driver);
-        hooks.extend((self.driver.backend == Backend::Cuda).then(|| Hook::new(&self.driver.table.init, INIT_HOOKS[index])));
+        hooks.extend(
+            (self.driver.backend == Backend::Cuda).then(|| Hook::new(&self.driver.table.init, INIT_HOOKS[index])),
+        );
         hooks
     }
 
@@ -186,7 +191,8 @@ impl DriverCopy {
     /// Whether it hands out the functions of another copy.
     fn is_loader(&self) -> bool {
         let Some(address) = self.driver.allocator_handed_out() else { return false };
-        copies().any(|other| !std::ptr::eq(other, self) && other.identity.is_some_and(|own| os::same_binary(address, own)))
+        copies()
+            .any(|other| !std::ptr::eq(other, self) && other.identity.is_some_and(|own| os::same_binary(address, own)))
     }
 
     /// Says whether that is news.
@@ -203,12 +209,18 @@ fn manage(copy: &'static DriverCopy, is_started: bool) -> bool {
         Some((current, _)) if std::ptr::eq(current, copy) => {}
         Some((current, runtime)) => {
             let is_alike = [current, copy].iter().all(|copy| copy.driver.backend == Backend::Cuda);
-            if INITS.load(Ordering::Relaxed) > 0 || runtime.is_in_use() || (!is_alike && IS_CALLED.load(Ordering::Acquire))
+            if INITS.load(Ordering::Relaxed) > 0
+                || runtime.is_in_use()
+                || (!is_alike && IS_CALLED.load(Ordering::Acquire))
             {
                 return false;
             }
             current.patched().into_iter().flatten().rev().for_each(Switch::turn_off);
-            if is_alike { runtime.driver().table.follow(&copy.driver.table) } else { instance::start(copy.driver.duplicate()) }
+            if is_alike {
+                runtime.driver().table.follow(&copy.driver.table)
+            } else {
+                instance::start(copy.driver.duplicate())
+            }
         }
         None => instance::start(copy.driver.duplicate()),
     }
@@ -238,7 +250,7 @@ unsafe extern "C" fn init<const INDEX: usize>(flags: u32) -> Code {
 }
 
 fn second_driver() -> String {
-    format!("another driver came first, and a process has one; set {DRIVER_VARIABLE} to the path of the one you mean")
+    format!("another driver came first, and a process has one; set {} to the path of the one you mean", DRIVER.variable)
 }
 
 fn tell_of_escape(path: &Path, why: impl std::fmt::Display) {
@@ -247,7 +259,7 @@ fn tell_of_escape(path: &Path, why: impl std::fmt::Display) {
 
 /// Finds the drivers that the program has used without any hook seeing it.
 fn tell_of_escapes() {
-    let (managed, choice) = (MANAGED.try_lock().and_then(|managed| *managed), Choice::from_environment());
+    let (managed, choice) = (MANAGED.try_lock().and_then(|managed| *managed), driver::chosen());
     let is_blind = !HAS_SEEN_INIT.load(Ordering::Relaxed)
         && INITS.load(Ordering::Relaxed) == 0
         && !instance::started().is_some_and(Runtime::is_in_use);
@@ -264,9 +276,9 @@ fn tell_of_escapes() {
     for path in os::loaded::named(&[CUDA_STEM, HIP_STEM]) {
         let unseen = copies().all(|copy| copy.path != path).then(|| Library::already_loaded(&path)).flatten();
         match unseen.filter(|library| copy_of(*library).is_none()).map(Driver::of) {
-            Some(Err(why)) if choice == Choice::Any => tell_of_escape(&path, why),
-            Some(Ok(driver)) if choice.allows(driver.backend) && may_be_used(&driver) => {
-                tell_of_escape(&path, format_args!("it was loaded unseen; set {DRIVER_VARIABLE} to its path"));
+            Some(Err(why)) if choice == DriverChoice::Any => tell_of_escape(&path, why),
+            Some(Ok(driver)) if driver.backend.is_allowed_by(&choice) && may_be_used(&driver) => {
+                tell_of_escape(&path, format_args!("it was loaded unseen; set {} to its path", DRIVER.variable));
             }
             _ => {}
         }

@@ -104,7 +104,8 @@ fn relay(route: &'static AtomicUsize) -> Vec<u8> {
         [&[0x48, 0xb8], &address[..], &[0xff, 0x20]].concat()
     } else {
         // ldr x16, address; ldr x16, [x16]; br x16; nop
-        [[0x5800_0090_u32, 0xf940_0210, 0xd61f_0200, 0xd503_201f].map(u32::to_le_bytes).as_flattened(), &address].concat()
+        [[0x5800_0090_u32, 0xf940_0210, 0xd61f_0200, 0xd503_201f].map(u32::to_le_bytes).as_flattened(), &address]
+            .concat()
     }
 }
 

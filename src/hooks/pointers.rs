@@ -38,7 +38,9 @@ impl Pointer {
             (Attribute::IS_IPC_CAPABLE, Plain { exportable, .. }) => exportable.into(),
             (Attribute::POOL, Pooled { pool, .. }) => pool.0,
             // Mapped memory is open to a device, and with no context there is none.
-            (Attribute::ACCESS_FLAGS, Plain { .. } | Pooled { .. }) if driver.current_context().is_none() => Attribute::READ_WRITE,
+            (Attribute::ACCESS_FLAGS, Plain { .. } | Pooled { .. }) if driver.current_context().is_none() => {
+                Attribute::READ_WRITE
+            }
             // The driver calls a spilled page host memory, and knows nothing of an address that has no page.
             (Attribute::MEMORY_TYPE, _) => Attribute::DEVICE_MEMORY as usize,
             (Attribute::DEVICE_ORDINAL, _) => device.0.cast_unsigned() as usize,

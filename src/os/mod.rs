@@ -53,7 +53,19 @@ fn not_regular() -> io::Error {
     io::Error::other("it is not a regular file")
 }
 
-/// Writes one line to the host's standard error. Unlike `eprintln!`, a closed stream is not a panic.
+/// The host's. Unlike `eprintln!`, a closed stream is neither a panic nor a signal.
+pub struct StandardError;
+
+impl Write for StandardError {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        output::without_signals(|| io::stderr().write(bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
 pub fn tell_user(message: impl std::fmt::Display) {
-    let _ = io::stderr().write_all(format!("vramp: {message}\n").as_bytes());
+    let _ = StandardError.write_all(format!("vramp: {message}\n").as_bytes());
 }

@@ -222,7 +222,9 @@ impl Locked<'_> {
                 self.counters.driver_fallbacks += 1;
                 self.provide_from_driver(size, heap, from_driver)
             }
-            Err(Failure::NoRoom) => self.overcommit(size, heap, from_driver).inspect(|_| self.counters.driver_fallbacks += 1),
+            Err(Failure::NoRoom) => {
+                self.overcommit(size, heap, from_driver).inspect(|_| self.counters.driver_fallbacks += 1)
+            }
             provided => provided,
         }
     }

@@ -22,7 +22,8 @@ impl Runtime {
     /// Its memory is the primary context's, and goes only if this was the last user of that.
     pub fn destroy_green_context(&self, green: GreenContext, destroy: impl FnOnce() -> Code) -> Code {
         let driver = self.driver;
-        let find = || driver.context_of_green(green).and_then(|it| Ok((it, driver.within(it, || driver.current_device())?)));
+        let find =
+            || driver.context_of_green(green).and_then(|it| Ok((it, driver.within(it, || driver.current_device())?)));
         let Some((context, ordinal)) = self.is_in_use().then(|| twice(find).ok()).flatten() else { return destroy() };
         // Nothing promises that the driver waits, and afterwards the work of its streams can no longer be asked about.
         let finish = || driver.within(context, || driver.relaxed(|| driver.synchronize()));

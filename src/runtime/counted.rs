@@ -125,7 +125,10 @@ impl Locked<'_> {
         let ((charge, context, _), ledger) = (self.terms_for(size, heap)?, &self.arena.ledger);
         // With a large page to spare, it is the device and not the cap that has no room.
         let needed = charge.saturating_add(ledger.held() + self.arena.large_page());
-        if self.arena.is_unified || self.device.spills || needed > ledger.limits.cap.unwrap_or(isize::MAX.cast_unsigned()) {
+        if self.arena.is_unified
+            || self.device.spills
+            || needed > ledger.limits.cap.unwrap_or(isize::MAX.cast_unsigned())
+        {
             return Err(Failure::NoRoom);
         }
         let address = self.device.driver.relaxed(from_driver).or(Err(Failure::NoRoom))?;

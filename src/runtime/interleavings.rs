@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use shuttle::scheduler::{PctScheduler, RandomScheduler};
 
-use super::settings::Settings;
 use super::{Answer, Runtime};
 use crate::driver::{Client, Code, Driver, Ordinal, Stream};
 use crate::os::{Library, SIMULATOR_LIBRARY};
+use crate::settings::Settings;
 use crate::size::MIB;
 use crate::sync::Mutex;
 use crate::weights::RegionOptions;
@@ -85,11 +85,12 @@ fn no_order_of_threads_deadlocks_loses_a_capture_or_unbalances_the_books() {
     Library::open(crate::os::launch::under_name(&simulator, crate::os::CUDA_LIBRARY).unwrap()).unwrap();
     let (cuda, driver) = (
         &*Box::leak(Box::new(Client::open().unwrap())),
-        &*Box::leak(Box::new(crate::driver::Choice::from_environment().open().unwrap())),
+        &*Box::leak(Box::new(Driver::open(&crate::driver::chosen()).unwrap())),
     );
     cuda.use_device(Ordinal(0)).unwrap();
     let one_order = move || {
-        let settings = Settings { max_vram: "96M".parse().unwrap(), ..Settings::default() };
+        let settings =
+            Settings { max_vram: "96M".parse().unwrap(), watch: false, explain: false, ..Settings::default() };
         let program = Arc::new(Program { runtime: Runtime::new(driver, settings), cuda, interpreter: Mutex::new(()) });
         let parts: [fn(&Arc<Program>, Stream); 6] = [
             Program::page_weights,

@@ -53,7 +53,8 @@ impl Runtime {
         let code = if self.driver.is_hip() {
             forward()
         } else {
-            let mut contexts = state.arena.contexts_with_access().chain(self.driver.current_context()).filter(|_| value);
+            let mut contexts =
+                state.arena.contexts_with_access().chain(self.driver.current_context()).filter(|_| value);
             let set = contexts.try_for_each(|context| self.driver.synchronise_copies_in(context));
             set.map_or_else(refuse_sync_memops, |()| Code::SUCCESS)
         };

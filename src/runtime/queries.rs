@@ -29,7 +29,9 @@ impl Runtime {
     }
 
     fn cap(&self, ordinal: Ordinal, total: usize) -> Option<usize> {
-        self.settings.lock().cap(usize::try_from(ordinal.0).ok()?, total)
+        let mut settings = self.settings.lock();
+        self.tell_of_bad_settings(&mut settings);
+        settings.cap(usize::try_from(ordinal.0).ok()?, total)
     }
 
     pub(super) fn device_with_pool(&self, pool: Pool) -> Option<&Device> {

@@ -13,7 +13,10 @@ use crate::driver::{Context, Ordinal, PointerAttribute, Stream};
 pub enum Route {
     AsAsked,
     /// All the device memory is another device's, so the copy is made from there.
-    Visit { issuer: Context, owner: Context },
+    Visit {
+        issuer: Context,
+        owner: Context,
+    },
     /// By a peer copy, with the target's context and the source's.
     Between([Context; 2]),
 }

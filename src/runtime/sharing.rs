@@ -97,7 +97,8 @@ impl Sharing {
 
     /// Until it `is_over`, an importer may only be slow to start.
     pub fn tell_of_unopened(&mut self, is_over: bool) {
-        if matches!(self.reception, Reception::NoneOpenedSince(since) if is_over || since.elapsed() > SLOWEST_IMPORTER) {
+        if matches!(self.reception, Reception::NoneOpenedSince(since) if is_over || since.elapsed() > SLOWEST_IMPORTER)
+        {
             self.reception = Reception::Settled;
             tell_user(
                 "no process has opened the memory that this one shared. One that runs without vramp cannot: \

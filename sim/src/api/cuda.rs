@@ -6,11 +6,11 @@ use std::ffi::c_char;
 use super::dispatch::dispatch;
 use super::library::{self, EntryPoint};
 use super::types::*;
-use crate::exec::{capture, copy, event, graph, stream};
+use crate::exec::{capture, copy, event, graph, shaped, stream};
 use crate::memory::bytes::{ipc, share};
 use crate::memory::{host, linear, mapping, pointer, pool, vmm};
 use crate::state::Id;
-use crate::{context, device};
+use crate::{context, device, green};
 
 /// Each export passes its own name on, so the compiler cannot merge two of them.
 macro_rules! export {
@@ -74,6 +74,9 @@ exports! {
     11040 cuCtxCreate_v3(out: Ptr<Id>, affinities: usize, count: i32, flags: u32, device: i32) => context::create_v3;
     12050 cuCtxCreate_v4(out: Ptr<Id>, parameters: usize, flags: u32, device: i32) => context::create_v4;
     4000 cuCtxDestroy_v2(context: Id) => context::destroy;
+    2000 cuCtxDetach(context: Id) => context::detach;
+    7000 cuCtxGetFlags(out: Ptr<u32>) => context::get_flags;
+    12010 cuCtxSetFlags(flags: u32) => context::set_flags;
     4000 cuCtxGetCurrent(out: Ptr<Id>) => context::get_current;
     4000 cuCtxSetCurrent(context: Id) => context::set_current;
     4000 cuCtxPushCurrent_v2(context: Id) => context::push;
@@ -85,6 +88,13 @@ exports! {
     13000 cuCtxSynchronize_v2(context: Id) => context::synchronize;
     4000 cuCtxEnablePeerAccess(peer: Id, flags: u32) => context::enable_peer_access;
     4000 cuCtxDisablePeerAccess(peer: Id) => context::disable_peer_access;
+
+    12040 cuDeviceGetDevResource(device: i32, out: Ptr<u8>, kind: u32) => green::resource;
+    12040 cuDevResourceGenerateDesc(out: Ptr<Id>, resources: Ptr<u8>, count: u32) => green::describe;
+    12040 cuGreenCtxCreate(out: Ptr<Id>, description: Id, device: i32, flags: u32) => green::create;
+    12040 cuCtxFromGreenCtx(out: Ptr<Id>, green: Id) => green::as_context;
+    12050 cuGreenCtxStreamCreate(out: Ptr<Id>, green: Id, flags: u32, priority: i32) => green::create_stream;
+    12040 cuGreenCtxDestroy(green: Id) => green::destroy;
 
     2000 cuStreamCreate(out: Ptr<Id>, flags: u32) => stream::create;
     5050 cuStreamCreateWithPriority(out: Ptr<Id>, flags: u32, priority: i32) => stream::create_with_priority;
@@ -139,6 +149,34 @@ exports! {
         => copy::download_in_stream;
     3020 cuMemcpyDtoDAsync_v2 | cuMemcpyDtoDAsync_v2_ptsz(to: usize, from: usize, size: usize, stream: Id)
         => copy::on_device_in_stream;
+    4000 cuMemcpy | cuMemcpy_ptds(to: usize, from: usize, size: usize) => shaped::any;
+    4000 cuMemcpyAsync | cuMemcpyAsync_ptsz(to: usize, from: usize, size: usize, stream: Id) => shaped::any_in_stream;
+    4000 cuMemcpyPeer | cuMemcpyPeer_ptds(to: usize, target: Id, from: usize, source: Id, size: usize) => shaped::peer;
+    4000 cuMemcpyPeerAsync | cuMemcpyPeerAsync_ptsz(
+        to: usize, target: Id, from: usize, source: Id, size: usize, stream: Id
+    ) => shaped::peer_in_stream;
+    3020 cuMemcpy2D_v2 | cuMemcpy2D_v2_ptds(shape: Ptr<shaped::Rows>) => shaped::rows;
+    3020 cuMemcpy2DUnaligned_v2 | cuMemcpy2DUnaligned_v2_ptds(shape: Ptr<shaped::Rows>) => shaped::rows;
+    3020 cuMemcpy2DAsync_v2 | cuMemcpy2DAsync_v2_ptsz(shape: Ptr<shaped::Rows>, stream: Id) => shaped::rows_in_stream;
+    3020 cuMemcpy3D_v2 | cuMemcpy3D_v2_ptds(shape: Ptr<shaped::Layers>) => shaped::layers;
+    3020 cuMemcpy3DAsync_v2 | cuMemcpy3DAsync_v2_ptsz(shape: Ptr<shaped::Layers>, stream: Id)
+        => shaped::layers_in_stream;
+    4000 cuMemcpy3DPeer | cuMemcpy3DPeer_ptds(shape: Ptr<shaped::Layers>) => shaped::peer_layers;
+    4000 cuMemcpy3DPeerAsync | cuMemcpy3DPeerAsync_ptsz(shape: Ptr<shaped::Layers>, stream: Id)
+        => shaped::peer_layers_in_stream;
+    13020 cuMemcpyWithAttributesAsync | cuMemcpyWithAttributesAsync_ptsz(
+        to: usize, from: usize, size: usize, attributes: Ptr<[u32; 6]>, stream: Id
+    ) => shaped::with;
+    13020 cuMemcpy3DWithAttributesAsync | cuMemcpy3DWithAttributesAsync_ptsz(
+        operation: Ptr<shaped::Operation>, flags: u64, stream: Id
+    ) => shaped::layers_with;
+    13000 cuMemcpyBatchAsync_v2 | cuMemcpyBatchAsync_v2_ptsz(
+        to: Ptr<usize>, from: Ptr<usize>, sizes: Ptr<usize>, count: usize,
+        attributes: Ptr<[u32; 6]>, firsts: Ptr<usize>, attribute_count: usize, stream: Id
+    ) => shaped::batch;
+    13000 cuMemcpy3DBatchAsync_v2 | cuMemcpy3DBatchAsync_v2_ptsz(
+        count: usize, operations: Ptr<shaped::Operation>, flags: u64, stream: Id
+    ) => shaped::layers_batch;
 
     10020 cuMemGetAllocationGranularity(out: Ptr<usize>, properties: Ptr<AllocationProperties>, option: u32)
         => vmm::granularity;
@@ -180,6 +218,9 @@ exports! {
     4010 cuIpcCloseMemHandle(address: usize) => ipc::close;
 
     10010 cuStreamBeginCapture_v2 | cuStreamBeginCapture_v2_ptsz(stream: Id, mode: u32) => capture::begin;
+    13030 cuStreamBeginRecaptureToGraph | cuStreamBeginRecaptureToGraph_ptsz(
+        stream: Id, mode: u32, graph: Id, callback: usize, data: usize
+    ) => capture::begin_again;
     10000 cuStreamEndCapture | cuStreamEndCapture_ptsz(stream: Id, out: Ptr<Id>) => capture::end;
     10000 cuStreamIsCapturing | cuStreamIsCapturing_ptsz(stream: Id, out: Ptr<u32>) => capture::status;
     10010 cuThreadExchangeStreamCaptureMode(mode: Ptr<u32>) => capture::exchange_mode;

@@ -9,7 +9,6 @@ use crate::error::{INVALID_VALUE, NO_DEVICE, Result, describe, ensure};
 use crate::memory::bytes;
 use crate::state::Sim;
 
-const DRIVER_VERSION: i32 = if cfg!(hip) { 70_100_000 } else { 13000 };
 const PER_THREAD_STREAM: u64 = 2;
 
 const FOUND: u32 = 0;
@@ -47,8 +46,8 @@ pub fn init(sim: &mut Sim, flags: u32) -> Result {
     Ok(())
 }
 
-pub fn version(_: &mut Sim, out: Ptr<i32>) -> Result {
-    out.write(DRIVER_VERSION)
+pub fn version(sim: &mut Sim, out: Ptr<i32>) -> Result {
+    out.write(sim.features.version)
 }
 
 pub fn error_name(_: &mut Sim, code: u32, out: Ptr<*const c_char>) -> Result {
@@ -61,26 +60,26 @@ pub fn error_string(_: &mut Sim, code: u32, out: Ptr<*const c_char>) -> Result {
     out.write(describe(code).ok_or(INVALID_VALUE)?.1.as_ptr())
 }
 
-pub fn find(_: &mut Sim, symbol: Ptr<c_char>, out: Ptr<*const ()>, version: i32, flags: u64) -> Result {
-    look_up(symbol, out, version, flags).map(drop)
+pub fn find(sim: &mut Sim, symbol: Ptr<c_char>, out: Ptr<*const ()>, version: i32, flags: u64) -> Result {
+    look_up(sim, symbol, out, version, flags).map(drop)
 }
 
 pub fn find_with_status(
-    _: &mut Sim,
+    sim: &mut Sim,
     symbol: Ptr<c_char>,
     out: Ptr<*const ()>,
     version: i32,
     flags: u64,
     status: Ptr<u32>,
 ) -> Result {
-    status.write_unless_null(look_up(symbol, out, version, flags)?);
+    status.write_unless_null(look_up(sim, symbol, out, version, flags)?);
     Ok(())
 }
 
-fn look_up(symbol: Ptr<c_char>, out: Ptr<*const ()>, version: i32, flags: u64) -> Result<u32> {
+fn look_up(sim: &Sim, symbol: Ptr<c_char>, out: Ptr<*const ()>, version: i32, flags: u64) -> Result<u32> {
     let symbol = symbol.read_string()?;
     out.write(std::ptr::null())?;
-    ensure(version <= DRIVER_VERSION && flags <= PER_THREAD_STREAM, INVALID_VALUE)?;
+    ensure(version <= sim.features.version && flags <= PER_THREAD_STREAM, INVALID_VALUE)?;
     let forms = || ENTRY_POINTS.iter().filter(|entry| entry.base_name() == symbol);
     let best = forms()
         .filter(|entry| entry.version <= version && (flags == PER_THREAD_STREAM || !entry.per_thread_stream))

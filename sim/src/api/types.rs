@@ -77,6 +77,7 @@ pub const HANDLE_FILE_DESCRIPTOR: u32 = 1;
 pub const LOCATION_DEVICE: u32 = 1;
 pub const LOCATION_HOST: u32 = 2;
 pub const LOCATION_HOST_NUMA: u32 = 3;
+pub const LOCATION_LOCALITY_DOMAIN: u32 = 6;
 
 pub const ACCESS_NONE: u32 = 0;
 pub const ACCESS_READ: u32 = 1;

@@ -171,6 +171,12 @@ pub fn begin(call: &mut Call, stream: Id, mode: u32) -> Result {
     Ok(())
 }
 
+/// The graph is not compared or updated: `end` gives a new one.
+pub fn begin_again(call: &mut Call, stream: Id, mode: u32, graph: Id, _callback: usize, _data: usize) -> Result {
+    ensure(call.graphs.contains_key(&graph), INVALID_VALUE)?;
+    begin(call, stream, mode)
+}
+
 pub fn end(call: &mut Call, stream: Id, out: Ptr<Id>) -> Result {
     let queue = call.queue_of(stream)?;
     out.write_unless_null(0);

@@ -7,11 +7,16 @@ use crate::memory::span::Span;
 use crate::state::{Call, Id, Sim};
 
 impl Sim {
-    fn device_place(&mut self, address: usize, size: usize) -> Result<Place> {
+    pub fn device_place(&mut self, address: usize, size: usize) -> Result<Place> {
         self.check_known(address, size).map(|()| Place::Device(address))
     }
 
-    fn host_place(&mut self, address: usize, size: usize) -> Result<Place> {
+    pub fn is_device_address(&self, address: usize) -> bool {
+        let is_linear = self.linear.containing(address).is_some() && !self.linear.is_page_locked(address);
+        is_linear || self.vmm.reservation_containing(address).is_some()
+    }
+
+    pub fn host_place(&mut self, address: usize, size: usize) -> Result<Place> {
         ensure(address != 0, INVALID_VALUE)?;
         if self.linear.is_page_locked(address) {
             self.check_known(address, size).map(|()| Place::PageLocked(address))
@@ -22,7 +27,7 @@ impl Sim {
 }
 
 /// Submits work and, unless it was captured, waits for it.
-fn run_now(call: &mut Call, queue: Id, work: Work) -> Result {
+pub fn run_now(call: &mut Call, queue: Id, work: Work) -> Result {
     call.submit(queue, work)?;
     let tail = call.tail(queue).filter(|_| call.queues[&queue].capture.is_none());
     call.finish(tail.as_slice())
@@ -84,7 +89,8 @@ pub fn download(call: &mut Call, to: usize, from: usize, size: usize) -> Result 
 }
 
 pub fn on_device(call: &mut Call, to: usize, from: usize, size: usize) -> Result {
-    on_device_in_stream(call, to, from, size, DEFAULT_STREAM)
+    on_device_in_stream(call, to, from, size, DEFAULT_STREAM)?;
+    if call.syncs_memops()? { super::stream::synchronize(call, DEFAULT_STREAM) } else { Ok(()) }
 }
 
 pub fn upload_in_stream(call: &mut Call, to: usize, from: usize, size: usize, stream: Id) -> Result {

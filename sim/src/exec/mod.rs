@@ -5,5 +5,6 @@ pub mod copy;
 pub mod event;
 pub mod graph;
 pub mod queue;
+pub mod shaped;
 pub mod stream;
 pub mod work;

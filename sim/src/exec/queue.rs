@@ -228,7 +228,9 @@ impl Call {
     }
 
     pub fn finish_context(&mut self, context: Id) -> Result {
-        let tails = self.context_tails(context);
+        let green = self.contexts.iter().filter(|(_, other)| other.primary == Some(context)).map(|(id, _)| *id);
+        let all: Vec<_> = green.chain([context]).collect();
+        let tails: Vec<_> = all.into_iter().flat_map(|context| self.context_tails(context)).collect();
         self.finish(&tails)
     }
 

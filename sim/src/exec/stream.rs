@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use super::queue::Mark;
 use super::work::{Comparison, Work};
 use crate::api::types::{HostFunction, Ptr};
-use crate::error::{INVALID_HANDLE, INVALID_VALUE, Result, ensure};
+use crate::error::{INVALID_HANDLE, INVALID_VALUE, NOT_SUPPORTED, Result, ensure};
+use crate::green;
 use crate::state::{Call, Id, Sim, new_id, thread_id};
 
 pub const DEFAULT_STREAM: Id = 0;
@@ -54,6 +55,15 @@ impl Sim {
         queue.ok_or_else(|| self.violation(INVALID_HANDLE, format_args!("use of dead stream {stream:#x}")))
     }
 
+    pub fn create_stream(&mut self, context: Id, out: Ptr<Id>, flags: u32) -> Result {
+        out.check()?;
+        ensure(flags <= NON_BLOCKING, INVALID_VALUE)?;
+        let queue = self.new_queue(context, flags != NON_BLOCKING);
+        let stream = self.streams.reusable.pop().unwrap_or_else(new_id);
+        self.streams.queues.insert(stream, queue);
+        out.write(stream)
+    }
+
     /// Queues the work, or adds it to the graph that the stream is capturing.
     pub fn submit(&mut self, queue: Id, work: Work) -> Result {
         match self.capture_of(queue)? {
@@ -66,12 +76,7 @@ impl Sim {
 
 pub fn create(sim: &mut Sim, out: Ptr<Id>, flags: u32) -> Result {
     let context = sim.current_context()?;
-    out.check()?;
-    ensure(flags <= NON_BLOCKING, INVALID_VALUE)?;
-    let queue = sim.new_queue(context, flags != NON_BLOCKING);
-    let stream = sim.streams.reusable.pop().unwrap_or_else(new_id);
-    sim.streams.queues.insert(stream, queue);
-    out.write(stream)
+    sim.create_stream(context, out, flags)
 }
 
 pub fn create_with_priority(sim: &mut Sim, out: Ptr<Id>, flags: u32, _priority: i32) -> Result {
@@ -107,14 +112,20 @@ pub fn query(call: &mut Call, stream: Id) -> Result {
     call.poll(&marks)
 }
 
+/// Like CUDA 12's, it refuses a stream that was made in a green context.
 pub fn context(call: &mut Call, stream: Id, out: Ptr<Id>) -> Result {
     let queue = call.queue_of(stream)?;
-    out.write(call.queues[&queue].context)
+    let context = call.queues[&queue].context;
+    ensure(stream <= PER_THREAD_STREAM || call.contexts[&context].primary.is_none(), NOT_SUPPORTED)?;
+    out.write(context)
 }
 
 pub fn context_v2(call: &mut Call, stream: Id, out: Ptr<Id>, green_context: Ptr<Id>) -> Result {
-    green_context.write_unless_null(0);
-    context(call, stream, out)
+    let queue = call.queue_of(stream)?;
+    let context = call.queues[&queue].context;
+    let primary = call.contexts[&context].primary;
+    green_context.write_unless_null(primary.map_or(0, |_| context + green::HANDLE_OFFSET));
+    out.write(primary.unwrap_or(context))
 }
 
 pub fn unique_id(call: &mut Call, stream: Id, out: Ptr<Id>) -> Result {

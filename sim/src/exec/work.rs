@@ -52,8 +52,16 @@ pub enum Work {
 #[derive(Clone, Copy)]
 pub enum Place {
     Device(usize),
+    /// Device memory that a peer copy reaches through this context.
+    Through(usize, Id),
     PageLocked(usize),
     Pageable(usize),
+}
+
+impl Place {
+    pub fn is_host(self) -> bool {
+        matches!(self, Self::PageLocked(_) | Self::Pageable(_))
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -86,7 +94,7 @@ impl Sim {
 
     pub fn execute(&mut self, work: &Work, context: Id) -> Result {
         let kernel = |needs| Accessor::Kernel { context, needs };
-        let copy_engine = |needs| Accessor::HostCopy { context, needs };
+        let copy_engine = |needs| Accessor::Copy { context, needs };
         match *work {
             Work::Nothing | Work::HostFunction { .. } => {}
             Work::Fill { to, size, pattern } => {
@@ -95,10 +103,12 @@ impl Sim {
                 chunk_sizes(size).try_for_each(|size| target.write(&chunk[..size]))?;
             }
             Work::Copy { to, from, size } => {
-                let on_device = matches!((to, from), (Place::Device(_), Place::Device(_)));
-                let accessor = |needs| if on_device { kernel(needs) } else { copy_engine(needs) };
-                let mut source = self.touch(from, size, accessor(ACCESS_READ))?;
-                let mut target = self.touch(to, size, accessor(ACCESS_READ_WRITE))?;
+                let accessor = |place, needs| match place {
+                    Place::Through(_, context) => Accessor::Copy { context, needs },
+                    _ => copy_engine(needs),
+                };
+                let mut source = self.touch(from, size, accessor(from, ACCESS_READ))?;
+                let mut target = self.touch(to, size, accessor(to, ACCESS_READ_WRITE))?;
                 let mut chunk = vec![0; size.min(CHUNK)];
                 for size in chunk_sizes(size) {
                     source.read(&mut chunk[..size])?;
@@ -119,7 +129,7 @@ impl Sim {
     fn touch(&mut self, place: Place, size: usize, accessor: Accessor) -> Result<Span> {
         match place {
             Place::Pageable(address) => Ok(Span::of_process(address, size)),
-            Place::Device(address) | Place::PageLocked(address) => {
+            Place::Device(address) | Place::Through(address, _) | Place::PageLocked(address) => {
                 self.span(address, size, accessor).ok_or_else(|| {
                     let what = format_args!("work touched {size} unmapped or inaccessible bytes at {address:#x}");
                     self.violation(ILLEGAL_ADDRESS, what)

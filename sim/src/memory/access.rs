@@ -11,10 +11,10 @@ use crate::state::{Id, Sim};
 pub enum Accessor {
     /// Asks only that the memory exists.
     Driver,
-    /// Memsets and device-to-device copies stand in for kernels, so their own device needs access.
+    /// Memsets stand in for kernels, so their own device needs access.
     Kernel { context: Id, needs: u32 },
-    /// The driver can route a copy to or from the host through whichever device holds the memory.
-    HostCopy { context: Id, needs: u32 },
+    /// The driver routes a copy of its own allocations through any device. A mapping must be open to this one.
+    Copy { context: Id, needs: u32 },
 }
 
 impl Sim {
@@ -67,18 +67,15 @@ impl Sim {
         match accessor {
             Accessor::Driver => true,
             Accessor::Kernel { context, needs } => backed && self.access_to(allocation, context) >= needs,
-            Accessor::HostCopy { .. } => backed,
+            Accessor::Copy { .. } => backed,
         }
     }
 
     fn may_touch_mapping(&self, mapping: &Mapping, accessor: Accessor) -> bool {
-        let through = |context: Id| mapping.access(Some(self.contexts[&context].device));
+        let through = |context: Id| self.contexts.get(&context).map_or(0, |known| mapping.access(Some(known.device)));
         match accessor {
             Accessor::Driver => true,
-            Accessor::Kernel { context, needs } => through(context) >= needs,
-            Accessor::HostCopy { context, needs } => {
-                through(context).max(mapping.access(self.vmm.physical[&mapping.handle].device)) >= needs
-            }
+            Accessor::Kernel { context, needs } | Accessor::Copy { context, needs } => through(context) >= needs,
         }
     }
 }

@@ -151,7 +151,7 @@ impl Sim {
 
     /// The checks and the work common to the calls that allocate in the current context.
     pub fn allocate_in_context(&mut self, out: Ptr<usize>, size: usize, origin: Origin) -> Result {
-        let context = self.current_context()?;
+        let context = self.owning_context()?;
         out.check()?;
         ensure(size > 0, INVALID_VALUE)?;
         self.refuse_if_unsafe_for_capture()?;

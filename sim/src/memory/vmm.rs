@@ -51,6 +51,11 @@ impl Vmm {
         (address - base < reservation.size).then_some(reservation)
     }
 
+    pub fn bytes_on_node(&self, node: i32) -> usize {
+        let is_there = |Location { kind, id }| kind == LOCATION_HOST_NUMA && id == node;
+        self.physical.values().filter(|page| is_there(page.properties.location)).map(|page| page.size).sum()
+    }
+
     pub fn physical_mut(&mut self, handle: Id) -> &mut Physical {
         self.physical.get_mut(&handle).expect("the handle was checked")
     }
@@ -82,6 +87,7 @@ impl Sim {
     pub fn locate(&self, location: Location) -> Result<Option<usize>> {
         match location.kind {
             LOCATION_DEVICE => self.ordinal(location.id).map(Some),
+            LOCATION_LOCALITY_DOMAIN => self.ordinal(location.id & 0xff).map(Some),
             LOCATION_HOST | LOCATION_HOST_NUMA => Ok(None),
             _ => Err(INVALID_VALUE),
         }
@@ -161,6 +167,8 @@ pub fn create(sim: &mut Sim, out: Ptr<Id>, size: usize, properties: Ptr<Allocati
     ensure(flags == 0 && size > 0 && size.is_multiple_of(sim.features.granularity), INVALID_VALUE)?;
     ensure(properties.handle_types <= HANDLE_FILE_DESCRIPTOR, NOT_SUPPORTED)?;
     ensure(properties.location.kind != LOCATION_HOST || properties.handle_types == 0, INVALID_VALUE)?;
+    ensure(properties.location.kind != LOCATION_HOST || sim.features.has_plain_host_location, INVALID_VALUE)?;
+    ensure(properties.location.kind != LOCATION_HOST_NUMA || sim.features.may_name_nodes, INVALID_VALUE)?;
     ensure(properties.rdma_capable == 0 || sim.features.rdma != Rdma::Absent, INVALID_VALUE)?;
 
     let (store, offset) = sim.vmm.take_from_slab(size)?;

@@ -19,7 +19,8 @@ pub struct Segment {
 pub fn segment_at(address: usize) -> Option<Segment> {
     loaded::find(|binary| {
         let (addresses, header) = binary.segments(libc::PT_LOAD).find(|(range, _)| range.contains(&address))?;
-        (header.p_flags & libc::PF_X != 0).then_some(Segment { addresses, is_writable: header.p_flags & libc::PF_W != 0 })
+        (header.p_flags & libc::PF_X != 0)
+            .then_some(Segment { addresses, is_writable: header.p_flags & libc::PF_W != 0 })
     })
 }
 
@@ -63,7 +64,8 @@ impl CodePage {
     fn at(hint: usize, near: usize, len: usize) -> Option<Self> {
         // SAFETY: a hint replaces no mapping, and the new one has this one owner.
         unsafe {
-            let start = mm::mmap_anonymous(hint as _, len, ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE).ok()?;
+            let start =
+                mm::mmap_anonymous(hint as _, len, ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE).ok()?;
             if start.addr().abs_diff(near) < NEAR {
                 return Some(Self(std::slice::from_raw_parts_mut(start.cast(), len)));
             }
@@ -77,6 +79,8 @@ impl CodePage {
 
     pub fn seal(self) -> io::Result<()> {
         // SAFETY: the one reference to the page ends here.
-        Ok(unsafe { mm::mprotect(self.0.as_mut_ptr().cast(), self.0.len(), MprotectFlags::READ | MprotectFlags::EXEC) }?)
+        Ok(unsafe {
+            mm::mprotect(self.0.as_mut_ptr().cast(), self.0.len(), MprotectFlags::READ | MprotectFlags::EXEC)
+        }?)
     }
 }

@@ -10,10 +10,11 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::os::LaunchError;
+use crate::os::{ASAN_MAY_FOLLOW, CUDA_STEM, HIP_STEM, LaunchError, tell_user};
 
 const PRELOAD_VARIABLE: &str = "LD_PRELOAD";
 const IMPORT_VARIABLE: &str = "PYTHONPATH";
+const ASAN_VARIABLE: &str = "ASAN_OPTIONS";
 const SEPARATORS: &[u8] = b" :";
 
 /// The names under which the folder of scripts holds its Python.
@@ -21,10 +22,20 @@ pub const PYTHON_NAMES: &[&str] = &["python3"];
 pub const USUAL_PYTHON: &str = "python3";
 
 /// Becomes `command`, so that its status and signals need no passing on, and returns only on failure. It and its
-/// descendants load these absolute paths, ahead of whatever is preloaded already.
+/// descendants load these absolute paths, beside whatever is preloaded already.
 pub fn become_program(command: &mut Command, libraries: &[PathBuf]) -> LaunchError {
+    if let Some(program) = which::which(command.get_program()).ok().filter(|program| gains_privileges(program)) {
+        let why = "the system preloads nothing into a program that gains privileges";
+        tell_user(format_args!("not in effect for {}: {why}; put `vramp run` after it", program.display()));
+    }
     let preloaded = if libraries.is_empty() { Ok(()) } else { preload(command, libraries) };
     preloaded.map_or_else(LaunchError::Preloading, |()| LaunchError::Starting(command.exec()))
+}
+
+fn gains_privileges(program: &Path) -> bool {
+    let has_capabilities = || rustix::fs::getxattr(program, "security.capability", &mut [0; 64]).is_ok();
+    fs::metadata(program).is_ok_and(|file| file.mode() & (libc::S_ISUID | libc::S_ISGID) != 0)
+        || (!rustix::process::getuid().is_root() && has_capabilities())
 }
 
 /// A path from which the library answers to `name`. Its SONAME sees to that.
@@ -42,7 +53,16 @@ fn preload(command: &mut Command, libraries: &[PathBuf]) -> io::Result<()> {
     let ours: Vec<&[u8]> = ours.iter().map(|path| path.as_os_str().as_bytes()).collect();
     let inherited = std::env::var_os(PRELOAD_VARIABLE).unwrap_or_default();
     let others = inherited.as_bytes().split(|byte| SEPARATORS.contains(byte));
-    let all: Vec<&[u8]> = ours.iter().copied().chain(others.filter(|o| !o.is_empty() && !ours.contains(o))).collect();
+    // vramp replaces no library's symbols, so it need be ahead only of another copy of itself, or of the driver.
+    let (rivals, first): (Vec<_>, Vec<_>) = others.filter(|o| !o.is_empty() && !ours.contains(o)).partition(|other| {
+        let name = other.rsplit(|byte| *byte == b'/').next().unwrap_or(other);
+        ["libvramp", CUDA_STEM, HIP_STEM].iter().any(|stem| name.starts_with(stem.as_bytes()))
+    });
+    let all = [first, ours, rivals].concat();
+    // A program that links AddressSanitizer would refuse to start behind any preload. Later options override this one.
+    let mut options = OsString::from_vec([ASAN_MAY_FOLLOW.to_bytes(), b":"].concat());
+    options.extend(std::env::var_os(ASAN_VARIABLE));
+    command.env(ASAN_VARIABLE, options);
     command.env(PRELOAD_VARIABLE, OsString::from_vec(all.join(&b':')));
     Ok(())
 }

@@ -7,10 +7,11 @@ pub mod file;
 pub mod launch;
 pub mod loaded;
 pub mod memory;
+pub mod output;
 pub mod pause;
 pub mod watch;
 
-use std::ffi::OsStr;
+use std::ffi::{CStr, OsStr};
 
 use libloading::os::unix;
 
@@ -27,6 +28,9 @@ pub const NVML_STEM: &str = "libnvidia-ml.so";
 pub const VRAMP_LIBRARY: &str = "libvramp.so";
 pub const SIMULATOR_LIBRARY: &str = "libvramp_sim.so";
 pub const HIP_SIMULATOR_LIBRARY: &str = "libvramp_sim_hip.so";
+
+/// The option that lets AddressSanitizer's library be loaded after another.
+pub const ASAN_MAY_FOLLOW: &CStr = c"verify_asan_link_order=0";
 
 /// The system's own books on a device. Linux keeps none.
 pub enum Adapter {}

@@ -7,6 +7,7 @@ pub mod inject;
 pub mod launch;
 pub mod loaded;
 pub mod memory;
+pub mod output;
 pub mod watch;
 
 use std::ffi::{OsStr, OsString};

@@ -3,8 +3,8 @@
 
 use std::ffi::{CString, c_char};
 
-use vramp::driver::DRIVER_VARIABLE;
 use vramp::os::{self, Library, launch};
+use vramp::settings::DRIVER;
 
 pub const ALWAYS: usize = usize::MAX;
 
@@ -13,7 +13,7 @@ type Get = unsafe extern "C" fn(*const c_char) -> usize;
 
 /// Whether the suite is being run for HIP.
 pub fn is_hip() -> bool {
-    std::env::var(DRIVER_VARIABLE)
+    std::env::var(DRIVER.variable)
         .is_ok_and(|driver| driver.rsplit(['/', '\\']).next().is_some_and(|name| name.contains("hip")))
 }
 
