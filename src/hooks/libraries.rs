@@ -6,6 +6,7 @@
 //!
 //! Much of this runs under the dynamic loader's lock, so nothing that asks the loader may hold `MANAGED`.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{LazyLock, OnceLock};
@@ -41,7 +42,7 @@ static COPIES: [OnceLock<DriverCopy>; INIT_HOOKS.len()] = [const { OnceLock::new
 /// How often the managed copy has been initialised. Once it has, the choice is final.
 static INITS: AtomicUsize = AtomicUsize::new(0);
 static MANAGED: Mutex<Option<&'static DriverCopy>> = Mutex::new(None);
-/// Some copy's `cuInit` has been seen, so the hooks are not being bypassed.
+/// A `cuInit` has been seen, of a copy whose functions are all within reach.
 static HAS_SEEN_INIT: AtomicBool = AtomicBool::new(false);
 /// The program has called vramp, so the instance must stay.
 static IS_CALLED: AtomicBool = AtomicBool::new(false);
@@ -69,7 +70,7 @@ fn attach_now() -> Result<()> {
         manage(chosen, false);
     }
     if instance::started().is_none() {
-        copies().try_for_each(|copy| copy.patched().map(drop))?;
+        copies().try_for_each(|copy| copy.patched().map(drop).inspect_err(|_| _ = copy.account_for()))?;
         return Err(ErrorKind::LimitExceeded.because("too many copies of the driver are loaded"));
     }
     IS_CALLED.store(true, Ordering::Release);
@@ -79,7 +80,7 @@ fn attach_now() -> Result<()> {
 /// For a program that may know nothing of vramp, or of any GPU. It loads no driver if it can wait for the program to.
 pub fn attach_on_load() {
     extern "C" fn on_exit() {
-        let _ = std::panic::catch_unwind(tell_of_escapes);
+        let _ = catch_unwind(tell_of_escapes);
     }
     if FIRST_SETTINGS.mode != Mode::Off {
         os::at_exit(on_exit);
@@ -160,6 +161,7 @@ fn enlist(paths: Vec<PathBuf>, opened: Option<Library>, callers: Callers) -> Res
     // Of two that answer alike, the later is the one that does the work.
     let running = added.iter().map(|(_, copy)| *copy).rfind(is_running);
     let first = added.first().map(|(_, copy)| *copy).filter(|_| instance::started().is_none());
+    HAS_SEEN_INIT.fetch_or(running.is_some_and(|copy| !copy.hides_functions()), Ordering::Relaxed);
     running.or(first).into_iter().for_each(|copy| _ = manage(copy, running.is_some()));
     Ok(())
 }
@@ -188,11 +190,19 @@ impl DriverCopy {
         self.switches.get().ok_or_else(unfinished)?.as_deref().map_err(Error::clone)
     }
 
+    fn holds(&self, address: usize) -> bool {
+        self.identity.is_some_and(|own| os::same_binary(address, own))
+    }
+
     /// Whether it hands out the functions of another copy.
     fn is_loader(&self) -> bool {
-        let Some(address) = self.driver.allocator_handed_out() else { return false };
-        copies()
-            .any(|other| !std::ptr::eq(other, self) && other.identity.is_some_and(|own| os::same_binary(address, own)))
+        let handed_out = self.driver.allocator_handed_out();
+        handed_out.is_some_and(|address| !self.holds(address) && copies().any(|other| other.holds(address)))
+    }
+
+    /// Whether it hands out those of a library that is not known for a driver.
+    fn hides_functions(&self) -> bool {
+        self.driver.allocator_handed_out().is_some_and(|address| !copies().any(|copy| copy.holds(address)))
     }
 
     /// Says whether that is news.
@@ -228,24 +238,27 @@ fn manage(copy: &'static DriverCopy, is_started: bool) -> bool {
     *managed = Some(copy);
     if is_started {
         INITS.fetch_add(1, Ordering::Relaxed);
-        copy.account_for();
     }
     true
 }
 
 unsafe extern "C" fn init<const INDEX: usize>(flags: u32) -> Code {
     let Some(copy) = COPIES[INDEX].get() else { return Code::UNKNOWN };
-    HAS_SEEN_INIT.store(true, Ordering::Relaxed);
     let inits_before = INITS.load(Ordering::Relaxed);
     // SAFETY: the argument is the caller's.
     let code = unsafe { invoke!(copy.driver.table.init, flags) };
     let settle = || {
-        let has_passed_it_on = !manage(copy, true) && INITS.load(Ordering::Relaxed) > inits_before;
-        if copy.account_for() && !has_passed_it_on && !copy.is_loader() {
-            tell_of_escape(&copy.path, second_driver());
+        if !HAS_SEEN_INIT.load(Ordering::Relaxed) && (!code.succeeded() || !copy.hides_functions()) {
+            HAS_SEEN_INIT.store(true, Ordering::Relaxed);
+        }
+        if code.succeeded() && !manage(copy, true) {
+            let has_passed_it_on = INITS.load(Ordering::Relaxed) > inits_before;
+            if copy.account_for() && !has_passed_it_on && !copy.is_loader() {
+                tell_of_escape(&copy.path, second_driver());
+            }
         }
     };
-    let _ = code.succeeded().then(|| std::panic::catch_unwind(std::panic::AssertUnwindSafe(settle)));
+    let _ = catch_unwind(AssertUnwindSafe(settle));
     code
 }
 
@@ -260,9 +273,7 @@ fn tell_of_escape(path: &Path, why: impl std::fmt::Display) {
 /// Finds the drivers that the program has used without any hook seeing it.
 fn tell_of_escapes() {
     let (managed, choice) = (MANAGED.try_lock().and_then(|managed| *managed), driver::chosen());
-    let is_blind = !HAS_SEEN_INIT.load(Ordering::Relaxed)
-        && INITS.load(Ordering::Relaxed) == 0
-        && !instance::started().is_some_and(Runtime::is_in_use);
+    let is_blind = !HAS_SEEN_INIT.load(Ordering::Relaxed) && !instance::started().is_some_and(Runtime::is_in_use);
     let may_be_used = |driver: &Driver| driver.backend == Backend::Hip || (is_blind && driver.was_started());
     for copy in copies().filter(|copy| copy.account_for() && may_be_used(&copy.driver)) {
         let is_managed = managed.is_some_and(|managed| std::ptr::eq(copy, managed));

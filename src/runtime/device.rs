@@ -80,7 +80,7 @@ pub(super) struct Device {
     pub spills: bool,
     /// With aggressive offloading, the size below which a model is spared.
     pub keep_below: Option<usize>,
-    /// Whether the user is told of an out-of-memory.
+    /// Whether the user is told of an out-of-memory, and of shared memory that nobody opens.
     pub explains: bool,
     pub trace: Option<&'static Trace>,
     /// Shared by threads that synchronise a context, and taken alone by one that begins a capture.

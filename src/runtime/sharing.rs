@@ -167,7 +167,7 @@ impl Runtime {
             TOLD.call_once(|| tell_user("memory that has spilled or is asleep cannot be shared with another process"));
             return Answer::Refused(Code::NOT_SUPPORTED);
         }
-        if matches!(state.sharing.reception, Reception::NoneGiven) {
+        if device.explains && matches!(state.sharing.reception, Reception::NoneGiven) {
             state.sharing.reception = Reception::NoneOpenedSince(Instant::now());
         }
         let secret = *state.sharing.secrets.entry(address).or_insert(fresh);

@@ -42,6 +42,7 @@ NOT_CAPTURING, CAPTURING, INVALIDATED = 0, 1, 2
 ON_DEVICE, ON_HOST, ON_HOST_NUMA = 1, 2, 3
 NO_ACCESS, READ, READ_WRITE = 0, 1, 3
 PINNED = 1
+CONTEXT_SYNC_MEMOPS = 0x80
 FILE_DESCRIPTOR = 1
 
 POINTER_CONTEXT = 1
@@ -143,6 +144,16 @@ SIGNATURES = {
     "cuCtxCreate_v2": ">wide uint int",
     "cuCtxCreate_v4": ">wide ptr uint int",
     "cuCtxDestroy_v2": "wide",
+    "cuCtxDetach": "wide",
+    "cuCtxGetFlags": ">uint",
+    "cuCtxSetFlags": "uint",
+    "cuDeviceGetDevResource": "int ptr int",
+    "cuDevResourceGenerateDesc": ">wide ptr uint",
+    "cuGreenCtxCreate": ">wide wide int uint",
+    "cuGreenCtxStreamCreate": ">wide wide uint int",
+    "cuGreenCtxDestroy": "wide",
+    "cuCtxFromGreenCtx": ">wide wide",
+    "cuStreamGetCtx_v2": "wide >wide >wide",
     "cuCtxGetCurrent": ">wide",
     "cuCtxSetCurrent": "wide",
     "cuCtxPushCurrent_v2": "wide",
@@ -190,6 +201,21 @@ SIGNATURES = {
     "cuMemcpyHtoDAsync_v2": "wide ptr wide wide",
     "cuMemcpyDtoHAsync_v2": "ptr wide wide wide",
     "cuMemcpyDtoDAsync_v2": "wide wide wide wide",
+    "cuMemcpy": "wide wide wide",
+    "cuMemcpyAsync": "wide wide wide wide",
+    "cuMemcpyPeer": "wide wide wide wide wide",
+    "cuMemcpyPeerAsync": "wide wide wide wide wide wide",
+    "cuMemcpy2D_v2": "ptr",
+    "cuMemcpy2DUnaligned_v2": "ptr",
+    "cuMemcpy2DAsync_v2": "ptr wide",
+    "cuMemcpy3D_v2": "ptr",
+    "cuMemcpy3DAsync_v2": "ptr wide",
+    "cuMemcpy3DPeer": "ptr",
+    "cuMemcpy3DPeerAsync": "ptr wide",
+    "cuMemcpyWithAttributesAsync": "wide wide wide ptr wide",
+    "cuMemcpy3DWithAttributesAsync": "ptr wide wide",
+    "cuMemcpyBatchAsync_v2": "ptr ptr ptr wide ptr ptr wide wide",
+    "cuMemcpy3DBatchAsync_v2": "wide ptr wide wide",
     "cuMemGetAllocationGranularity": ">wide properties int",
     "cuMemAddressReserve": ">wide wide wide wide wide",
     "cuMemAddressFree": "wide wide",
@@ -220,6 +246,7 @@ SIGNATURES = {
     "cuIpcOpenMemHandle_v2": ">wide ipc uint",
     "cuIpcCloseMemHandle": "wide",
     "cuStreamBeginCapture_v2": "wide int",
+    "cuStreamBeginRecaptureToGraph": "wide int wide ptr ptr",
     "cuStreamEndCapture": "wide >wide",
     "cuStreamIsCapturing": "wide >int",
     "cuThreadExchangeStreamCaptureMode": "ptr",
@@ -295,6 +322,12 @@ class Driver(_Namespace):
             return outputs[0] if len(outputs) == 1 else outputs or None
 
         return checked
+
+    def green_context(self, device=0):
+        """One that has all the device's multiprocessors."""
+        resource, multiprocessors, with_default_stream = ctypes.create_string_buffer(1024), 1, 1
+        self.cuDeviceGetDevResource(device, resource, multiprocessors)
+        return self.cuGreenCtxCreate(self.cuDevResourceGenerateDesc(resource, 1), device, with_default_stream)
 
     def read(self, pointer, size):
         """Copies through the legacy stream, which does not wait for non-blocking streams."""

@@ -109,3 +109,51 @@ def test_last_release_resets(cuda, gpu):
     cuda.cuDevicePrimaryCtxRelease_v2(0)
     assert cuda.cuDevicePrimaryCtxGetState(0)[1] == 0
     assert not is_known(cuda, pointer)
+
+
+def test_detaching_the_last_user_destroys_and_pops(cuda, gpu):
+    context = cuda.cuCtxCreate_v2(0, 0)
+    pointer = cuda.cuMemAlloc_v2(4096)
+    cuda.cuCtxDetach(context)
+    assert (cuda.cuCtxGetCurrent(), is_known(cuda, pointer)) == (gpu.context, False)
+
+
+def test_a_running_primary_context_takes_the_flag_for_synchronous_copies(cuda, primary):
+    flags = cuda.cuCtxGetFlags()
+    cuda.cuCtxSetFlags(flags | cu.CONTEXT_SYNC_MEMOPS)
+    assert cuda.cuCtxGetFlags() == flags | cu.CONTEXT_SYNC_MEMOPS
+    cuda.cuCtxSetFlags(flags)
+
+
+def test_a_green_contexts_streams_name_it_and_the_primary_context(cuda, gpu, primary):
+    green = cuda.green_context()
+    stream = cuda.cuGreenCtxStreamCreate(green, cu.NON_BLOCKING, 0)
+    assert cuda.cuStreamGetCtx_v2(stream) == (primary, green)
+    assert cuda.cuStreamGetCtx_v2(cu.LEGACY_STREAM) == (primary, 0)
+    with gpu.current(cuda.cuCtxFromGreenCtx(green)):
+        assert cuda.cuStreamGetCtx_v2(cu.LEGACY_STREAM) == (primary, green)
+        cuda.cuEventRecord(gpu.event(), stream)
+        cuda.cuCtxRecordEvent(cuda.cuCtxGetCurrent(), gpu.event())
+    cuda.cuStreamDestroy_v2(stream)
+    cuda.cuGreenCtxDestroy(green)
+
+
+def test_what_a_green_context_allocates_is_the_primary_contexts(cuda, gpu, primary):
+    green = cuda.green_context()
+    with gpu.current(cuda.cuCtxFromGreenCtx(green)):
+        pointer = cuda.cuMemAlloc_v2(4096)
+        owner = cuda.cuPointerGetAttribute(cu.POINTER_CONTEXT, pointer)
+    cuda.cuGreenCtxDestroy(green)
+    assert (owner, is_known(cuda, pointer)) == (primary, True)
+    cuda.cuMemFree_v2(pointer)
+
+
+def test_waiting_for_the_primary_context_covers_its_green_ones(cuda, gpu, primary):
+    green = cuda.green_context()
+    stream = cuda.cuGreenCtxStreamCreate(green, cu.NON_BLOCKING, 0)
+    with gpu.blocked(stream) as gate:
+        gate.open_soon()
+        cuda.cuCtxSynchronize()
+        assert gate.is_open
+    cuda.cuStreamDestroy_v2(stream)
+    cuda.cuGreenCtxDestroy(green)

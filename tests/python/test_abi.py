@@ -73,11 +73,10 @@ def test_functions_have_the_headers_parameters(tmp_path):
         assert [sizes[f"sizeof({kind})"] for kind in in_c[name]] == list(map(ctypes.sizeof, kinds)), name
 
 
-def test_every_export_starts_with_vramp_and_is_in_the_header():
+def test_every_export_is_in_the_header_or_is_for_the_system():
     exports = {line.split()[-1] for line in output(tool("nm"), "-D", "--defined-only", LIBRARY).splitlines()}
-    assert [name for name in exports if not name.startswith("vramp_")] == []
     # The dynamic loader's entry is not for programs to call.
-    assert exports - {"vramp_on_load"} == set(FUNCTIONS)
+    assert exports - {"vramp_on_load", "__gmon_start__", "__asan_default_options"} == set(FUNCTIONS)
 
 
 @pytest.mark.parametrize(("compiler", "language", "standard"), [("cc", "c", "c99"), ("c++", "c++", "c++11")])

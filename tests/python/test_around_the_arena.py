@@ -115,3 +115,12 @@ def test_trimming_the_pool_keeps_at_least_what_was_asked(cuda, stream):
     cuda.cuStreamSynchronize(stream)
     cuda.cuMemPoolTrimTo(cuda.cuDeviceGetDefaultMemPool(0), 63 << 20)
     assert vramp.stats().heap_bytes == 64 << 20
+
+
+@isolated("--max-vram", "64M", size="1G,1G")
+def test_a_page_in_a_locality_domain_counts_on_its_device(cuda):
+    cuda.cuDevicePrimaryCtxRetain(1)
+    second_domain_of_second_device = cu.allocation_properties(location=6, device=0x0101)
+    cuda.cuMemCreate(48 * MIB, second_domain_of_second_device, 0)
+    assert cuda.status.cuMemCreate(48 * MIB, second_domain_of_second_device, 0) == cu.OUT_OF_MEMORY
+    assert vramp.stats(1).driver_bytes == 48 * MIB

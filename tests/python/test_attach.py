@@ -143,7 +143,9 @@ def test_a_bad_variable_is_reported_once_at_first_use():
     assert result.stdout == "1 1\n"
 
 
-@pytest.mark.parametrize("defect", [{"vmm_supported": 0}, {"fail:cuMemSetAccess": 2**64 - 1}], ids=str)
+@pytest.mark.parametrize(
+    "defect", [{"vmm_supported": 0}, {"fail:cuMemSetAccess": 2**64 - 1}, {"driver_version": 11020}], ids=str
+)
 def test_unusable_vmm_is_explained_once_and_the_driver_serves(defect):
     program = f"""
         import simulated, vramp

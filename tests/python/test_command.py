@@ -106,8 +106,9 @@ def test_the_simulator_can_be_asked_for_by_variable():
     assert output(COMMAND, "run", "--", *program, VRAMP_SIMULATE="3G") == f"{3 * GIB}\n"
 
 
-def test_earlier_preloads_are_kept_and_none_is_repeated():
-    assert variables_under(LD_PRELOAD=f"libm.so.6 {LIBRARY}") == {"LD_PRELOAD": f"{LIBRARY}:libm.so.6"}
+def test_earlier_preloads_stay_first_unless_they_are_a_driver_and_none_is_repeated():
+    preloads = variables_under(LD_PRELOAD=f"{SIMULATOR}:libm.so.6 {LIBRARY}")
+    assert preloads == {"LD_PRELOAD": f"libm.so.6:{LIBRARY}:{SIMULATOR}"}
 
 
 def test_the_stats_file_shows_what_was_served(tmp_path):

@@ -20,14 +20,14 @@ def work(cuda):
     return stream
 
 
-@pytest.mark.parametrize("ending", ["reset", "release", "destroy"])
+@pytest.mark.parametrize("ending", ["reset", "release", "destroy", "detach"])
 @isolated("--max-vram", "256M")
 def test_memory_returns_each_time_and_no_old_stream_or_event_is_used(cuda, ending):
     for _ in range(100):
-        if ending == "destroy":
+        if ending in ("destroy", "detach"):
             context = cuda.cuCtxCreate_v2(0, 0)
             work(cuda)
-            cuda.cuCtxDestroy_v2(context)
+            (cuda.cuCtxDestroy_v2 if ending == "destroy" else cuda.cuCtxDetach)(context)
             vramp.trim()
         else:
             work(cuda)
@@ -61,3 +61,45 @@ def test_a_release_that_is_not_the_last_changes_nothing(cuda):
     cuda.cuCtxDestroy_v2(cuda.cuCtxCreate_v2(0, 0))
     assert cuda.read(block, 4) == b"kept"
     cuda.cuMemFree_v2(block)
+
+
+@isolated("--max-vram", "256M")
+def test_green_contexts_are_capped_and_leave_their_memory_to_the_primary_context(cuda):
+    primary = cuda.cuCtxGetCurrent()
+    for _ in range(20):
+        green = cuda.green_context()
+        stream = cuda.cuGreenCtxStreamCreate(green, cu.NON_BLOCKING, 0)
+        assert cuda.status.cuMemAllocAsync(300 * MIB, stream) == cu.OUT_OF_MEMORY
+        cuda.cuCtxSetCurrent(cuda.cuCtxFromGreenCtx(green))
+        kept, scratch = cuda.cuMemAlloc_v2(64 * MIB), cuda.cuMemAllocAsync(64 * MIB, stream)
+        cuda.cuMemsetD8Async(scratch, 7, 4, stream)
+        cuda.cuMemcpyDtoDAsync_v2(kept, scratch, 4, stream)
+        cuda.cuMemFreeAsync(scratch, stream)
+        cuda.cuCtxSetCurrent(primary)
+        cuda.cuGreenCtxDestroy(green)
+        assert (cuda.read(kept, 4), cuda.cuPointerGetAttribute(cu.POINTER_CONTEXT, kept)) == (b"\7" * 4, primary)
+        cuda.cuMemFree_v2(kept)
+    vramp.trim()
+    assert (vramp.stats().ordered_allocations, cuda.simulator["used_bytes:0"]) == (20, 0)
+
+
+@isolated()
+def test_a_green_context_that_was_the_last_user_takes_the_primary_contexts_memory(cuda):
+    green = cuda.green_context()
+    work(cuda)
+    cuda.cuDevicePrimaryCtxRelease_v2(0)
+    assert vramp.stats().live_allocations == 3
+    cuda.cuGreenCtxDestroy(green)
+    assert vramp.stats().held_bytes == cuda.simulator["used_bytes:0"] == 0
+
+
+@isolated()
+def test_a_free_leaves_a_recapture_alone(cuda):
+    stream, block = cuda.cuStreamCreate(cu.NON_BLOCKING), cuda.cuMemAlloc_v2(100)
+    cuda.cuMemFreeAsync(cuda.cuMemAllocAsync(100, stream), stream)
+    cuda.cuStreamBeginCapture_v2(stream, cu.RELAXED)
+    cuda.cuStreamBeginRecaptureToGraph(stream, cu.RELAXED, cuda.cuStreamEndCapture(stream), None, None)
+    cuda.cuMemFree_v2(block)
+    cuda.cuMemFreeAsync(cuda.cuMemAllocAsync(100, stream), stream)
+    cuda.cuStreamEndCapture(stream)
+    assert (cuda.simulator["lost_captures"], vramp.stats().ordered_allocations) == (0, 1)

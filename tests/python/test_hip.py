@@ -142,14 +142,27 @@ def test_a_runtime_that_is_loaded_already_is_found(tmp_path):
     assert output(*python(source), PYTHONPATH=import_path(), VRAMP_LIBRARY=LIBRARY).endswith(" b'weight' 1\n")
 
 
-def test_a_program_that_loads_its_own_runtime_is_told_how_to_name_it(tmp_path):
+def test_a_program_that_loads_its_own_runtime_is_capped(tmp_path):
     runtime = support.as_driver(HIP_SIMULATOR, tmp_path)
     source = (
         f"import ctypes, hip_runtime; ctypes.CDLL({str(runtime)!r}); print(hip_runtime.Runtime().hipMemGetInfo()[1])"
     )
-    missed = run(COMMAND, "run", "--max-vram", "64M", "--", *python(source))
-    assert "set VRAMP_DRIVER" in missed.stderr and int(missed.stdout) > 64 * MIB
     assert int(output(COMMAND, "run", "--max-vram", "64M", "--driver", runtime, "--", *python(source))) == 64 * MIB
+    unnamed = run(COMMAND, "run", "--max-vram", "64M", "--", *python(source))
+    if support.WINDOWS:
+        assert "set VRAMP_DRIVER" in unnamed.stderr and int(unnamed.stdout) > 64 * MIB
+    else:
+        assert (int(unnamed.stdout), unnamed.stderr) == (64 * MIB, "")
+
+
+@on_hip()
+def test_pages_are_made_and_counted_on_the_device_that_they_are_for(hip):
+    used = lambda: [hip.simulator[f"used_bytes:{device}"] for device in (0, 1)]  # noqa: E731
+    region = vramp.Region(32 * MIB, device=1)
+    region.fault(0, 32 * MIB)
+    assert used() == [0, 32 * MIB]
+    hip.hipMemCreate(2 * MIB, cu.allocation_properties(device=1), 0)
+    assert used() == [vramp.stats(device).held_bytes for device in (0, 1)] == [2 * MIB, 32 * MIB]
 
 
 def test_a_wrong_driver_is_named():

@@ -11,7 +11,6 @@ from support import LIBRARY, output, python
 
 FREES = {"cuMemFree_v2", "cuMemFreeAsync", "cuMemFreeAsync_ptsz"}
 ALLOCATIONS = {"cuMemAlloc_v2", "cuMemAllocAsync", "cuMemAllocAsync_ptsz"}
-ALWAYS = 1 << 30
 
 PROGRAM = """
     import ctypes, json, sys, simulated, vramp
@@ -70,28 +69,19 @@ def test_one_entry_that_cannot_be_moved_leaves_all_alone(name, tmp_path):
     assert outcome.patched == []
 
 
-def test_a_refused_protection_change_takes_the_earlier_hooks_out(obstructed):
-    outcome = attach(*obstructed, REFUSE_FIRST=3, REFUSE_LAST=3)
+def test_a_refused_protection_change_leaves_all_alone(obstructed):
+    outcome = attach(*obstructed, REFUSE=1)
     assert re.match(r"UNSUPPORTED: cu\w+ cannot be detoured: .*Permission denied", outcome.refusal)
     assert outcome.patched == []
 
 
-def test_hooks_that_cannot_be_taken_out_never_allocate_without_freeing(obstructed):
-    hooks = len(attach(*obstructed).patched)
-    # The last hook is refused, and so is the removal of the one before it, or of every one.
-    for first, last in [(3, ALWAYS), (hooks, hooks + 1), (hooks, ALWAYS)]:
-        outcome = attach(*obstructed, REFUSE_FIRST=first, REFUSE_LAST=last)
-        assert outcome.refusal and len(outcome.patched) == first - 1
-        assert set(outcome.patched) >= FREES or not set(outcome.patched) & ALLOCATIONS
-
-
 def test_a_patch_that_does_not_hold_is_noticed(obstructed):
-    outcome = attach(*obstructed, UNDO=2)
+    outcome = attach(*obstructed, UNDO=1)
     assert "does not lead to the hook" in outcome.refusal
     assert outcome.patched == []
 
 
-def test_the_mappings_are_not_read_once_for_each_of_them(obstructed):
+def test_a_crowded_address_space_is_read_once_at_most(obstructed):
     obstacles, driver = obstructed
     program = f"""
         import ctypes, mmap, vramp
@@ -100,4 +90,4 @@ def test_the_mappings_are_not_read_once_for_each_of_them(obstructed):
         vramp.init()
         print("attached")
     """
-    assert output(*python(program), LD_PRELOAD=obstacles, VRAMP_LIBRARY=LIBRARY, MOST_MAP_READS=600) == "attached\n"
+    assert output(*python(program), LD_PRELOAD=obstacles, VRAMP_LIBRARY=LIBRARY, MOST_MAP_READS=1) == "attached\n"

@@ -4,7 +4,8 @@ import ctypes
 
 import cuda_driver as cu
 import pytest
-from support import MIB
+from isolated import isolated
+from support import MIB, python, run, simulated
 
 import vramp
 
@@ -50,3 +51,37 @@ def test_a_weight_is_device_memory_whether_or_not_it_is_resident(cuda):
             assert describe(region.base + MIB) == (cu.DEVICE_MEMORY, 0)
         region.evict()
         assert describe(region.base + MIB) == (cu.DEVICE_MEMORY, 0)
+
+
+@isolated()
+def test_sync_memops_makes_a_copy_wait(cuda):
+    to, source = cuda.cuMemAlloc_v2(100), cuda.cuMemAlloc_v2(100)
+    cuda.cuMemcpyDtoD_v2(to, source, 100)
+    assert cuda.status.cuStreamQuery(0) == cu.NOT_READY
+    cuda.cuPointerSetAttribute(ctypes.byref(ctypes.c_uint(1)), cu.POINTER_SYNC_MEMOPS, to)
+    cuda.cuMemcpyDtoD_v2(to, source, 100)
+    assert cuda.status.cuStreamQuery(0) == cu.SUCCESS
+    assert [cuda.cuPointerGetAttribute(cu.POINTER_SYNC_MEMOPS, block) for block in (to, source)] == [1, 0]
+
+
+def test_sync_memops_fails_by_name_where_it_cannot_be_had():
+    source = """
+        import ctypes, cuda_driver as cu, simulated
+        cuda = simulated.start(**{"fail:cuCtxSetFlags": 2**64 - 1, "fail_code": cu.NOT_SUPPORTED})
+        block = cuda.cuMemAlloc_v2(100)
+        print(cuda.status.cuPointerSetAttribute(ctypes.byref(ctypes.c_uint(1)), cu.POINTER_SYNC_MEMOPS, block))
+        print(cuda.cuPointerGetAttribute(cu.POINTER_SYNC_MEMOPS, block))
+    """
+    ran = run(*simulated(), *python(source))
+    assert ran.stdout.split() == ["801", "0"] and "SYNC_MEMOPS" in ran.stderr and "--mode count" in ran.stderr
+
+
+@isolated()
+def test_no_small_block_lies_on_two_pages(cuda):
+    sizes, page, live = [700_000, 1000, MIB, 300_000, 900_000], 2 * MIB, []
+    for step in range(200):
+        size = sizes[step % len(sizes)]
+        live.append(cuda.cuMemAlloc_v2(size))
+        assert live[-1] // page == (live[-1] + size - 1) // page
+        if step % 3 == 0:
+            cuda.cuMemFree_v2(live.pop(step % len(live)))

@@ -101,3 +101,59 @@ def test_spilled_memory_cannot_be_shared():
         print([cuda.status.cuIpcGetMemHandle(cuda.cuMemAlloc_v2(32 << 20)) for _ in range(2)])
     """
     assert run(*simulated("--max-vram", "32M", "--spill"), *python(program)).stdout == "[0, 801]\n"
+
+
+@pytest.mark.parametrize(
+    ("machine", "node"),
+    [
+        ({"numa_node": 1}, 1),
+        ({"numa_node": 1, "may_name_nodes": 0}, None),
+        ({"may_name_nodes": 0}, None),
+        ({"plain_host_location": 0}, 0),
+    ],
+    ids=["two sockets", "Docker on two sockets", "Docker", "an older driver"],
+)
+def test_spill_goes_to_the_nearest_node_that_can_be_had(machine, node):
+    source = f"""
+        import simulated
+        cuda = simulated.start(**{machine})
+        cuda.write(cuda.cuMemAlloc_v2(96 << 20) + (95 << 20), b"spilled")
+        print(*(cuda.simulator[f"node_bytes:{{node}}"] >> 20 for node in (0, 1)))
+    """
+    ran = run(*simulated("--max-vram", "64M", "--spill"), *python(source))
+    assert ran.stdout.split() == ["32" if node == each else "0" for each in (0, 1)], ran.stderr
+
+
+def test_with_spill_what_is_used_and_what_is_free_fit_in_the_total():
+    """PyTorch's `cudaMallocAsync` allocator asserts it."""
+    source = """
+        import cuda_driver as cu, simulated
+        cuda = simulated.start()
+        pool, blocks = cuda.cuDeviceGetDefaultMemPool(0), []
+        def check():
+            used, reserved = (cuda.cuMemPoolGetAttribute(pool, name) for name in (cu.POOL_USED, cu.POOL_RESERVED))
+            free, total = cuda.cuMemGetInfo_v2()
+            assert used <= reserved and used + free <= total, (used, reserved, free, total)
+            return total >> 20
+        for size in [40 << 20, 100 << 20, 1000, 9 << 20] * 2:
+            blocks.append(cuda.cuMemAllocAsync(size, 0)), check()
+        for block in blocks:
+            cuda.cuMemFreeAsync(block, 0), cuda.cuCtxSynchronize(), check()
+        cuda.cuMemPoolTrimTo(pool, 0)
+        print(check())
+    """
+    ran = run(*simulated("--max-vram", "64M", "--spill"), *python(source))
+    assert ran.stdout == "64\n", ran.stderr
+
+
+@pytest.mark.parametrize("mode", ["arena", "count"])
+@pytest.mark.parametrize(("cap", "codes"), [("0", "0 0 0 0"), ("2G", "0 0 2 2")])
+def test_a_driver_that_goes_on_past_a_full_device_may_up_to_the_cap(mode, cap, codes):
+    """Those of Windows and WSL do."""
+    source = """
+        import simulated
+        cuda = simulated.start(overcommits=1).status
+        print(cuda.cuMemAlloc_v2(700 << 20), cuda.cuMemAllocAsync(700 << 20, 0), end=" ")
+        print(cuda.cuMemAlloc_v2(1500 << 20), cuda.cuMemAllocAsync(1500 << 20, 0))
+    """
+    assert output(*simulated("--mode", mode, "--max-vram", cap), *python(source)) == f"{codes}\n"
