@@ -649,7 +649,10 @@ typedef struct vramp_region_stats_t {
 
 /**
  * A file that the program has open: a descriptor, or a `HANDLE` on Windows. Calls that take one leave its position
- * alone, and keep nothing of it.
+ * alone, and keep nothing of it. It must stay open during the call. Pipes, sockets and terminals are refused.
+ *
+ * One that is open for appending is written only at its end. With `O_DIRECT`, the offset and the size must be
+ * multiples of the disk's sector. A write that breaks these rules, or does not fit, fails before the file changes.
  */
 typedef int64_t vramp_descriptor_t;
 

@@ -3,7 +3,7 @@
 import ctypes
 import operator
 import sys
-from typing import Protocol, SupportsInt, TypeAlias, cast
+from typing import Protocol, SupportsInt, TypeAlias
 
 from ._errors import Error, ErrorCode
 from ._library import last_message, library
@@ -28,7 +28,7 @@ def byte_count(value: Size, name: str) -> int:
     if isinstance(value, float):
         raise TypeError(f'`{name}` must be an integer, or text such as "6G", not {value!r}')
     if not isinstance(value, str):
-        return _whole_number(value, name, bits=64)
+        return whole_number(value, name, bits=64)
     count = ctypes.c_size_t()
     if code := library().vramp_parse_size(c_string(value, name), count):
         raise Error(code, f"`{name}`: {last_message()}")
@@ -36,11 +36,11 @@ def byte_count(value: Size, name: str) -> int:
 
 
 def address_number(address: int) -> int:
-    return _whole_number(address, "address", bits=64)
+    return whole_number(address, "address", bits=64)
 
 
 def device_number(device: int) -> int:
-    return _whole_number(device, "device", bits=31)
+    return whole_number(device, "device", bits=31)
 
 
 def system_descriptor(fileno: int) -> int:
@@ -53,15 +53,7 @@ def system_descriptor(fileno: int) -> int:
         return fileno
 
 
-def descriptor_number(file: object) -> int:
-    try:
-        number = system_descriptor(file.fileno()) if hasattr(file, "fileno") else file
-    except (ValueError, OSError) as error:
-        raise Error(ErrorCode.FILE, f"{file!r} has no descriptor: {error}") from None
-    return _whole_number(cast(int, number), "file", bits=63)
-
-
-def _whole_number(value: int, name: str, bits: int) -> int:
+def whole_number(value: int, name: str, bits: int) -> int:
     try:
         number = operator.index(value)
     except TypeError:

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from ctypes import c_bool, c_int, c_ssize_t, c_uint64, c_void_p, py_object, pythonapi
 from typing import TYPE_CHECKING
 
-from ._arguments import Size, Stream, address_number, byte_count, descriptor_number, invalid, stream_handle
+from ._arguments import Size, Stream, address_number, byte_count, invalid, stream_handle
+from ._descriptor import descriptor_number
 from ._library import check, library
 from ._resource import Resource
 

@@ -14,7 +14,10 @@ use crate::transfer::FilePlace;
 pub struct vramp_file_t;
 
 /// A file that the program has open: a descriptor, or a `HANDLE` on Windows. Calls that take one leave its position
-/// alone, and keep nothing of it.
+/// alone, and keep nothing of it. It must stay open during the call. Pipes, sockets and terminals are refused.
+///
+/// One that is open for appending is written only at its end. With `O_DIRECT`, the offset and the size must be
+/// multiples of the disk's sector. A write that breaks these rules, or does not fit, fails before the file changes.
 pub type vramp_descriptor_t = i64;
 
 /// On Linux a path need not be UTF-8.
@@ -121,7 +124,7 @@ pub unsafe extern "C" fn vramp_descriptor_read(
 ) -> vramp_error_t {
     guarded(|runtime| {
         // SAFETY: the caller's bytes are valid for writing during the call.
-        runtime.transfers().read(unsafe { destination(to, size) }?, &FilePlace::of_descriptor(descriptor, offset)?)
+        runtime.transfers().read(unsafe { destination(to, size) }?, &FilePlace::to_read(descriptor, offset, size)?)
     })
 }
 
@@ -137,7 +140,7 @@ pub unsafe extern "C" fn vramp_descriptor_write(
         check_host_range(from, size, "from")?;
         // SAFETY: the caller's bytes are valid during the call.
         let bytes = unsafe { HostBytes::new(from.cast(), size) };
-        FilePlace::of_descriptor(descriptor, offset)?.write(0, bytes.as_slice())
+        FilePlace::to_write(descriptor, offset, size)?.write(0, bytes.as_slice())
     })
 }
 
@@ -151,7 +154,7 @@ pub extern "C" fn vramp_descriptor_upload(
     stream: vramp_stream_t,
 ) -> vramp_error_t {
     guarded(|runtime| {
-        let place = FilePlace::of_descriptor(descriptor, offset)?;
+        let place = FilePlace::to_read(descriptor, offset, size)?;
         runtime.upload_from(device_address(to), &place, size, convert::stream(stream))
     })
 }
@@ -165,10 +168,7 @@ pub extern "C" fn vramp_descriptor_download(
     from: vramp_address_t,
     stream: vramp_stream_t,
 ) -> vramp_error_t {
-    guarded(|runtime| {
-        let place = FilePlace::of_descriptor(descriptor, offset)?;
-        runtime.download_to(place, device_address(from), size, convert::stream(stream))
-    })
+    guarded(|runtime| runtime.download_to(descriptor, offset, device_address(from), size, convert::stream(stream)))
 }
 
 /// Frees the ring of page-locked slots, which waits for the whole device. They come back on demand. During a capture

@@ -54,8 +54,9 @@ impl Runtime {
         self.transfers.upload_from(self.context_for_transfer(stream, to)?, stream, to, from, size)
     }
 
-    pub fn download_to(&self, to: FilePlace, from: usize, size: usize, stream: Stream) -> Result<()> {
-        self.transfers.download_to(self.context_for_transfer(stream, from)?, stream, || Ok(to), from, size)
+    pub fn download_to(&self, descriptor: i64, offset: u64, from: usize, size: usize, stream: Stream) -> Result<()> {
+        let open = || FilePlace::to_write(descriptor, offset, size);
+        self.transfers.download_to(self.context_for_transfer(stream, from)?, stream, open, from, size)
     }
 
     pub fn compare(&self, address: usize, expected: &[u8], stream: Stream) -> Result<bool> {

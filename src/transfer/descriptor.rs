@@ -1,57 +1,14 @@
 //! Transfers with a file that the program has open. Nothing of it is mapped, locked or remembered.
 
-use std::fs::File;
-use std::path::PathBuf;
+use std::ops::Range;
 use std::sync::OnceLock;
 
 use super::Transfers;
-use super::file::file_error;
+use super::place::FilePlace;
+use super::ring::SLOT_SIZE;
 use super::staging::chunks;
 use crate::driver::{Context, Stream};
-use crate::error::{Error, Result};
-use crate::os;
-
-/// A place in a file.
-pub struct FilePlace {
-    file: File,
-    offset: u64,
-    name: Box<dyn Fn() -> PathBuf + Sync>,
-}
-
-impl FilePlace {
-    pub(super) fn new(file: File, offset: u64, path: PathBuf) -> Self {
-        Self { file, offset, name: Box::new(move || path.clone()) }
-    }
-
-    pub fn of_descriptor(descriptor: i64, offset: u64) -> Result<Self> {
-        let name = Box::new(move || os::file::name_of(descriptor));
-        let file = os::file::duplicate(descriptor).map_err(|error| file_error(&name(), offset, error))?;
-        Ok(Self { file, offset, name })
-    }
-
-    fn at(&self, distance: usize) -> u64 {
-        self.offset.saturating_add(distance as u64)
-    }
-
-    fn failure(&self, distance: usize, reason: String) -> Error {
-        file_error(&(self.name)(), self.at(distance), reason)
-    }
-
-    fn read(&self, distance: usize, buffer: &mut [u8]) -> Result<()> {
-        let outcome = os::file::read_at(&self.file, buffer, self.at(distance));
-        outcome.map_err(|error| match (error.kind(), self.file.metadata()) {
-            (std::io::ErrorKind::UnexpectedEof, Ok(metadata)) => {
-                self.failure(distance, format!("{} bytes are wanted, but it ends at {}", buffer.len(), metadata.len()))
-            }
-            _ => self.failure(distance, format!("cannot read {} bytes: {error}", buffer.len())),
-        })
-    }
-
-    pub fn write(&self, distance: usize, bytes: &[u8]) -> Result<()> {
-        let outcome = os::file::write_at(&self.file, bytes, self.at(distance));
-        outcome.map_err(|error| self.failure(distance, format!("cannot write {} bytes: {error}", bytes.len())))
-    }
-}
+use crate::error::Result;
 
 impl Transfers {
     /// Fills the buffer, with several threads.
@@ -61,7 +18,7 @@ impl Transfers {
 
     /// Gives `read` each part of the buffer, with its distance from the start.
     pub(super) fn fill(&self, to: &mut [u8], read: impl Fn(usize, &mut [u8]) -> Result<()> + Sync) -> Result<()> {
-        let (read, parts) = (&read, chunks(0..to.len()).zip(to.chunks_mut(super::SLOT_SIZE)));
+        let (read, parts) = (&read, chunks(0..to.len()).zip(to.chunks_mut(SLOT_SIZE)));
         self.share_out(parts.map(|(chunk, part)| move || read(chunk.start, part)))
     }
 
@@ -96,9 +53,16 @@ impl Transfers {
         len: usize,
     ) -> Result<()> {
         self.on_stream(context, stream, from, len, |target| {
+            // A size that is too large would otherwise be found out with most of the file written.
+            if len > SLOT_SIZE {
+                self.staging.download(target, from + len - 1..from + len, [|_: &[u8]| Ok(())].into_iter())?;
+            }
             let place = &open()?;
-            let sinks = chunks(0..len).map(|chunk| move |bytes: &[u8]| place.write(chunk.start, bytes));
-            self.staging.download(target, from..from + len, sinks)
+            let write = |part: Range<usize>| {
+                let sinks = chunks(part.clone()).map(|chunk| move |bytes: &[u8]| place.write(chunk.start, bytes));
+                self.staging.download(target, from + part.start..from + part.end, sinks)
+            };
+            if place.appends { chunks(0..len).try_for_each(write) } else { write(0..len) }
         })
     }
 }

@@ -9,6 +9,7 @@ mod locker;
 mod locks;
 mod own;
 mod piece;
+mod place;
 mod pressure;
 mod ring;
 mod saved;
@@ -16,7 +17,6 @@ mod source;
 mod staging;
 mod workers;
 
-use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -26,8 +26,8 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 use serde_json::json;
 
-pub use descriptor::FilePlace;
 pub use host_buffer::HostBuffer;
+pub use place::FilePlace;
 pub use saved::SavedPages;
 pub use source::Source;
 
@@ -191,13 +191,7 @@ impl Transfers {
         from: usize,
         len: usize,
     ) -> Result<()> {
-        let open = || {
-            path.exists().then(|| Version::at(path)).transpose()?;
-            File::options().write(true).create(true).truncate(false).open(path)
-        };
-        let place =
-            || Ok(FilePlace::new(open().map_err(|error| file_error(path, offset, error))?, offset, path.into()));
-        self.download_to(context, stream, place, from, len)
+        self.download_to(context, stream, || FilePlace::to_write_at(path, offset, len), from, len)
     }
 
     /// Whether the device holds these bytes after the stream's earlier work.

@@ -3,13 +3,21 @@
 use std::ffi::OsStr;
 use std::fs::{self, File, Metadata};
 use std::io;
-use std::ops::Range;
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, Range};
+use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use rustix::fs::{AtFlags, FallocateFlags, OFlags, StatxFlags};
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
+
 use crate::os::{FileFacts, not_regular};
+
+/// Enough for direct transfers with any disk, where the system does not say what this one needs.
+const LARGEST_SECTOR: usize = 4096;
 
 /// A path as a C program gives it.
 pub fn path_of(bytes: &[u8]) -> Option<&Path> {
@@ -55,12 +63,61 @@ pub fn forget_cached(file: &File, range: Range<usize>) {
     }
 }
 
-/// A file of vramp's own for the program's descriptor. They share a position, so use only positional calls.
-pub fn duplicate(descriptor: i64) -> io::Result<File> {
-    let raw = RawFd::try_from(descriptor).ok().filter(|raw| *raw >= 0);
-    let raw = raw.ok_or_else(|| io::Error::from_raw_os_error(libc::EBADF))?;
-    // SAFETY: the number is not -1, and its only use is to be duplicated, which fails if it is not open.
-    unsafe { BorrowedFd::borrow_raw(raw) }.try_clone_to_owned().map(File::from)
+/// The program's descriptor, for the length of one call. Closing a duplicate would drop the program's locks on the file.
+pub fn borrow(descriptor: i64) -> io::Result<impl Deref<Target = File> + Sync> {
+    let raw = RawFd::try_from(descriptor).map_err(|_| Errno::BADF)?;
+    // SAFETY: the call takes no pointers, and fails if the number is not open.
+    if unsafe { libc::fcntl(raw, libc::F_GETFD) } < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    // SAFETY: it is open, the program keeps it so during the call, and it is never closed here.
+    let file = ManuallyDrop::new(unsafe { File::from_raw_fd(raw) });
+    // Pipes and sockets have no offsets, and character devices may ignore them.
+    let kind = file.metadata()?.file_type();
+    if kind.is_file() || kind.is_block_device() { Ok(file) } else { Err(not_regular()) }
+}
+
+/// Whether it is open for reading, and for writing.
+pub fn rights(file: &File) -> io::Result<(bool, bool)> {
+    let mode = rustix::fs::fcntl_getfl(file)? & OFlags::ACCMODE;
+    Ok((mode != OFlags::WRONLY, mode != OFlags::RDONLY))
+}
+
+/// Whether every write goes to the end, whatever offset it is given.
+pub fn appends(file: &File) -> io::Result<bool> {
+    Ok(rustix::fs::fcntl_getfl(file)?.contains(OFlags::APPEND))
+}
+
+/// What offsets, lengths and addresses must be multiples of: one, unless it was opened with `O_DIRECT`.
+pub fn alignment(file: &File) -> io::Result<usize> {
+    if !rustix::fs::fcntl_getfl(file)?.contains(OFlags::DIRECT) {
+        return Ok(1);
+    }
+    let facts = rustix::fs::statx(file, c"", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN).ok();
+    let told = facts.filter(|facts| facts.stx_mask & StatxFlags::DIOALIGN.bits() != 0);
+    Ok(told.map_or(LARGEST_SECTOR, |facts| facts.stx_dio_offset_align.max(facts.stx_dio_mem_align).max(1) as usize))
+}
+
+/// Fails if the range would not fit, and otherwise reserves it where the file system can. No byte or length changes.
+pub fn make_room(file: &File, range: Range<u64>) -> io::Result<()> {
+    let metadata = file.metadata()?;
+    if !metadata.is_file() {
+        return Ok(());
+    }
+    if getrlimit(Resource::Fsize).current.is_some_and(|most| range.end > most) {
+        return Err(Errno::FBIG.into());
+    }
+    // A reservation that fails keeps what it got, which would leave the disk full.
+    let reserved = (metadata.blocks() * 512).saturating_sub(metadata.len());
+    let wanted = range.end.saturating_sub(metadata.len().max(range.start)).saturating_sub(reserved);
+    let disk = rustix::fs::fstatvfs(file).ok().filter(|disk| disk.f_blocks > 0);
+    if disk.is_some_and(|disk| wanted > disk.f_bavail.saturating_mul(disk.f_frsize)) {
+        return Err(Errno::NOSPC.into());
+    }
+    match rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, range.start, range.end - range.start) {
+        Err(error @ (Errno::NOSPC | Errno::DQUOT | Errno::FBIG)) => Err(error.into()),
+        _ => Ok(()),
+    }
 }
 
 /// For messages.

@@ -2,14 +2,17 @@
 
 use std::fs::File;
 use std::io;
-use std::ops::Range;
+use std::ops::{Deref, Range};
+use std::os::windows::ffi::OsStrExt;
 use std::os::windows::fs::OpenOptionsExt;
 use std::os::windows::io::AsRawHandle;
 use std::path::{Path, PathBuf};
 use std::ptr::{null, null_mut};
 
 use windows_sys::Wdk::Foundation::{NtQueryObject, ObjectBasicInformation};
-use windows_sys::Win32::Foundation::{ERROR_HANDLE_EOF, ERROR_INVALID_HANDLE, ERROR_IO_PENDING, HANDLE};
+use windows_sys::Win32::Foundation::{
+    ERROR_DISK_FULL, ERROR_HANDLE_EOF, ERROR_INVALID_HANDLE, ERROR_IO_PENDING, HANDLE,
+};
 use windows_sys::Win32::Storage::FileSystem::*;
 use windows_sys::Win32::System::IO::{GetOverlappedResult, OVERLAPPED};
 use windows_sys::Win32::System::Threading::CreateEventW;
@@ -107,28 +110,74 @@ pub fn forget_cached(_: &File, _: Range<usize>) {}
 
 fn handle_of(descriptor: i64) -> Option<HANDLE> {
     // The negative ones stand for the process and the thread.
-    usize::try_from(descriptor).ok().map(std::ptr::without_provenance_mut).filter(|handle| is_on_disk(*handle))
+    usize::try_from(descriptor).ok().map(std::ptr::without_provenance_mut)
 }
 
-/// A file of vramp's own for the program's handle, with the same rights. A mere duplicate would move its position.
-pub fn duplicate(descriptor: i64) -> io::Result<File> {
-    let invalid = || io::Error::from_raw_os_error(ERROR_INVALID_HANDLE.cast_signed());
-    let (handle, mut facts) = (handle_of(descriptor).ok_or_else(invalid)?, PUBLIC_OBJECT_BASIC_INFORMATION::default());
-    // SAFETY: the system checks the handle, the output is a live local of the size given, and the result is new.
-    unsafe {
-        if NtQueryObject(handle, ObjectBasicInformation, (&raw mut facts).cast(), size32(&facts), null_mut()) < 0 {
-            return Err(invalid());
-        }
-        let sharing = FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE;
-        owned(ReOpenFile(handle, facts.GrantedAccess, sharing, FILE_FLAG_OVERLAPPED)).map(File::from)
+fn invalid_handle() -> io::Error {
+    io::Error::from_raw_os_error(ERROR_INVALID_HANDLE.cast_signed())
+}
+
+fn access_of(handle: HANDLE) -> io::Result<u32> {
+    let mut facts = PUBLIC_OBJECT_BASIC_INFORMATION::default();
+    // SAFETY: the system checks the handle, and the output is a live local of the size given.
+    let status =
+        unsafe { NtQueryObject(handle, ObjectBasicInformation, (&raw mut facts).cast(), size32(&facts), null_mut()) };
+    if status < 0 { Err(invalid_handle()) } else { Ok(facts.GrantedAccess) }
+}
+
+/// The program's file, opened again with the same rights. Its own handle, or a duplicate, would move its position.
+pub fn borrow(descriptor: i64) -> io::Result<impl Deref<Target = File> + Sync> {
+    let handle = handle_of(descriptor).ok_or_else(invalid_handle)?;
+    let (access, sharing) = (access_of(handle)?, FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE);
+    if !is_on_disk(handle) {
+        return Err(not_regular());
     }
+    // SAFETY: the system checks the handle, and the result is new.
+    let own = unsafe { owned(ReOpenFile(handle, access, sharing, FILE_FLAG_OVERLAPPED)) }?;
+    Ok(Box::new(File::from(own)))
+}
+
+/// Whether it is open for reading, and for writing.
+pub fn rights(file: &File) -> io::Result<(bool, bool)> {
+    let access = access_of(file.as_raw_handle())?;
+    Ok((access & FILE_READ_DATA != 0, access & (FILE_WRITE_DATA | FILE_APPEND_DATA) != 0))
+}
+
+/// Whether every write goes to the end, whatever offset it is given.
+pub fn appends(file: &File) -> io::Result<bool> {
+    Ok(access_of(file.as_raw_handle())? & (FILE_WRITE_DATA | FILE_APPEND_DATA) == FILE_APPEND_DATA)
+}
+
+/// What offsets, lengths and addresses must be multiples of. `borrow` leaves out `FILE_FLAG_NO_BUFFERING`.
+pub fn alignment(_: &File) -> io::Result<usize> {
+    Ok(1)
+}
+
+/// Fails if the range would not fit. It reserves nothing, since that could cut off what another thread has just added.
+pub fn make_room(file: &File, range: Range<u64>) -> io::Result<()> {
+    let growth = range.end.saturating_sub(file.metadata()?.len().max(range.start));
+    if growth > 0 && free_space(file).is_some_and(|free| growth > free) {
+        return Err(io::Error::from_raw_os_error(ERROR_DISK_FULL.cast_signed()));
+    }
+    Ok(())
+}
+
+fn free_space(file: &File) -> Option<u64> {
+    let path = path_behind(file.as_raw_handle())?;
+    let folder: Vec<_> = path.parent()?.join("").as_os_str().encode_wide().chain([0]).collect();
+    let mut free = 0;
+    // SAFETY: the name is terminated, the output is a live local, and the other two may be null.
+    checked(unsafe { GetDiskFreeSpaceExW(folder.as_ptr(), &mut free, null_mut(), null_mut()) }).ok().map(|()| free)
+}
+
+fn path_behind(handle: HANDLE) -> Option<PathBuf> {
+    // SAFETY: the system checks the handle, and writes no more than the length given.
+    path_from(|buffer, len| unsafe { GetFinalPathNameByHandleW(handle, buffer, len, 0) })
 }
 
 /// For messages.
 pub fn name_of(descriptor: i64) -> PathBuf {
-    // SAFETY: the system checks the handle, and writes no more than the length given.
-    let ask = |handle| path_from(|buffer, len| unsafe { GetFinalPathNameByHandleW(handle, buffer, len, 0) });
-    let path = handle_of(descriptor).and_then(ask);
+    let path = handle_of(descriptor).filter(|handle| is_on_disk(*handle)).and_then(path_behind);
     path.map_or_else(
         || format!("handle {descriptor}").into(),
         |path| path.to_string_lossy().trim_start_matches(r"\\?\").into(),
