@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
-from ._errors import ErrorCode
+from ._errors import Error, ErrorCode
 from ._library import check
 
 Destroy = Callable[[ctypes.c_void_p], int]
@@ -39,6 +39,10 @@ class Resource:
             check(self._destroy(self._handle))
             self._closed = True
             self._finalizer.detach()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise Error(ErrorCode.INVALID_HANDLE, f"the {type(self).__name__} is closed")
 
     def __enter__(self: AnyResource) -> AnyResource:
         return self

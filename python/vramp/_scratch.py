@@ -3,12 +3,12 @@
 from ctypes import c_size_t, c_uint64, c_void_p
 
 from ._arguments import Size, byte_count, device_number
+from ._lender import Lender
 from ._library import check, library
-from ._resource import Resource
 from ._view import DeviceView, view_within
 
 
-class ScratchBuffer(Resource):
+class ScratchBuffer(Lender):
     """A buffer that grows up to `capacity` at a fixed address, and is never evicted. It starts with no memory."""
 
     def __init__(self, capacity: Size, *, device: int = 0) -> None:
@@ -44,4 +44,5 @@ class ScratchBuffer(Resource):
 
     def view(self, offset: Size = 0, size: Size | None = None) -> DeviceView:
         """A backed range for an array library to wrap, by default up to the last backed byte."""
-        return view_within(self, self.base, self.size, offset, size)
+        with self._changing():
+            return view_within(self, self.base, self.size, offset, size)

@@ -21,7 +21,7 @@ pub struct HostBuffer {
     prewarm: usize,
     touched: usize,
     /// The parts locked through this buffer, which must not outlive their pages.
-    locked: Vec<(usize, Context)>,
+    locked: Vec<(Range<usize>, Context)>,
 }
 
 impl HostBuffer {
@@ -33,6 +33,12 @@ impl HostBuffer {
 
     pub fn base(&self) -> usize {
         self.memory.range().addresses().start
+    }
+
+    /// Gives back the pages past a size, but for those under a locked part: the device would go on using them.
+    fn discard_past(&self, size: usize) -> std::io::Result<()> {
+        let end = self.locked.iter().map(|(part, _)| part.end).fold(size, usize::max);
+        self.memory.discard_from(end.next_multiple_of(page_size()))
     }
 
     fn part(&self, offset: usize, len: usize) -> Result<HostRange> {
@@ -75,7 +81,7 @@ impl Transfers {
     fn grow(&self, buffer: &mut HostBuffer, size: usize) -> Result<()> {
         let memory = &buffer.memory;
         self.share_out(pieces(buffer.size..size).map(|piece| move || populate(memory, piece)))
-            .inspect_err(|_| _ = memory.discard_from(buffer.size.next_multiple_of(page_size())))?;
+            .inspect_err(|_| _ = buffer.discard_past(buffer.size))?;
         let ahead = buffer.touched.max(size)..size.saturating_add(buffer.prewarm).min(buffer.capacity);
         buffer.touched = buffer.touched.max(ahead.end);
         for piece in pieces(ahead) {
@@ -86,20 +92,20 @@ impl Transfers {
     }
 
     fn shrink(&self, buffer: &mut HostBuffer, size: usize) -> Result<()> {
-        for (offset, context) in buffer.locked.clone().into_iter().filter(|(offset, _)| *offset >= size) {
+        for (part, context) in buffer.locked.clone().into_iter().filter(|(part, _)| part.start >= size) {
             // The program may have unlocked it itself, or ended the context.
-            let _ = self.unlock_part(buffer, context, offset);
+            let _ = self.unlock_part(buffer, context, part.start);
         }
-        buffer.locked.retain(|(offset, _)| *offset < size);
+        buffer.locked.retain(|(part, _)| part.start < size);
         buffer.touched = size;
-        let discarded = buffer.memory.discard_from(size.next_multiple_of(page_size()));
+        let discarded = buffer.discard_past(size);
         discarded.map_err(|error| ErrorKind::Internal.because(format!("cannot give host memory back: {error}")))
     }
 
     pub fn lock_part(&self, buffer: &mut HostBuffer, context: Context, offset: usize, len: usize) -> Result<()> {
         let (driver, part) = (self.driver, buffer.part(offset, len)?);
         driver.within(context, || driver.relaxed(|| driver.register(&part, false)))?;
-        buffer.locked.push((offset, context));
+        buffer.locked.push((offset..offset + len, context));
         Ok(())
     }
 
@@ -107,7 +113,7 @@ impl Transfers {
     pub fn unlock_part(&self, buffer: &mut HostBuffer, context: Context, offset: usize) -> Result<()> {
         let (driver, start) = (self.driver, buffer.part(offset, 1)?);
         driver.within(context, || driver.relaxed(|| driver.unregister(&start)))?;
-        buffer.locked.retain(|(locked, _)| *locked != offset);
+        buffer.locked.retain(|(part, _)| part.start != offset);
         Ok(())
     }
 
