@@ -61,6 +61,7 @@ impl Recorder {
     }
 
     pub fn open_root(&mut self, serial: u64) {
+        self.tree.begin_pass(serial);
         self.open(Some(self.tree.root()), "root", serial);
     }
 
@@ -109,7 +110,7 @@ impl Recorder {
     fn branch(&mut self, at: NodeId, step: Step) -> Option<NodeId> {
         let top = self.visits.len() - 1;
         let Visit { serial, scope, .. } = self.visits[top];
-        let next = self.tree.follow_alternative(at, step, serial).or_else(|| {
+        let next = self.tree.follow_alternative(at, step).or_else(|| {
             self.depart(at, Break::Step(step));
             self.tree.append(scope?, at, step, serial)
         });
@@ -211,7 +212,7 @@ impl Recorder {
         self.live_rogues += visit.live;
         self.path.truncate(visit.outer_path);
         if let Some(scope) = visit.scope {
-            self.tree.prune(scope);
+            self.tree.prune(scope, visit.at, visit.serial);
         }
     }
 }

@@ -144,6 +144,29 @@ fn changing_shapes_do_not_inflate_memory_or_addresses() {
 }
 
 #[test]
+fn passes_with_more_names_or_shapes_than_are_remembered_go_on_replaying() {
+    Machine::default().simulate(|gpu| {
+        let graph = gpu.graph();
+        let replayed_by_third = |body: &dyn Fn()| {
+            let totals = [(); 3].map(|()| {
+                gpu.pass(graph, body);
+                gpu.graph_stats(graph).unwrap().replayed
+            });
+            totals[2] - totals[1]
+        };
+        let visit = |name: &str, size| gpu.scope(graph, name, || gpu.free(gpu.alloc(size)));
+        for model in ["first", "second"] {
+            let experts = || (0..5000).for_each(|number| visit(&format!("{model} {number}"), KIB));
+            assert!(replayed_by_third(&experts) >= 4096);
+        }
+        for sizes in [1..101, 101..201] {
+            assert!(replayed_by_third(&|| sizes.clone().for_each(|size| visit("shapes", size * KIB))) >= 64);
+        }
+        assert!(gpu.graph_stats(graph).unwrap().steps < 5000 * 4);
+    });
+}
+
+#[test]
 fn a_large_block_reuses_pages_on_both_sides_of_a_live_one() {
     Machine::default().run(|gpu| {
         let graph = gpu.graph();
