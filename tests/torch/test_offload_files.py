@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from small_models import Mixed, fingerprint, offload, same, same_state, tokens
+from small_models import Mixed, fingerprint, is_streamed, offload, same, same_state, tokens
 from support import raises, required
 
 import vramp.torch
@@ -111,11 +111,49 @@ def test_a_buffer_that_is_never_saved_ignores_the_file(device, original, state, 
         assert_same_model(offload(empty(), weights=path), original, device)
 
 
-def test_an_unknown_type_matters_only_if_the_model_has_the_key(device, path):
+@pytest.mark.parametrize(
+    "name, shape, lacked, reason",
+    [
+        ("F6_E2M3", [4], None, "unknown"),
+        ("F4", [8, 1], None, "in pairs"),
+        ("F4", [], None, "in pairs"),
+        ("F8_E8M0", [4], "F8_E8M0", "this PyTorch has no `float8_e8m0fnu`"),
+    ],
+)
+def test_a_type_that_cannot_be_held_matters_only_if_the_model_has_the_key(
+    device, path, monkeypatch, name, shape, lacked, reason
+):
+    monkeypatch.delitem(vramp.torch._checkpoint.DTYPES, lacked, raising=False)
     header = {"weight": {"dtype": "F32", "shape": [1, 1], "data_offsets": [0, 4]}}
-    path.write_bytes(with_header(header | {"bias": {"dtype": "F4", "shape": [1], "data_offsets": [4, 8]}}))
+    path.write_bytes(with_header(header | {"bias": {"dtype": name, "shape": shape, "data_offsets": [4, 8]}}))
     assert offload(torch.nn.Linear(1, 1, bias=False), weights=path).weight.item() == 0
-    assert_refused(torch.nn.Linear(1, 1), "UNSUPPORTED", "`bias` in .*model.safetensors has the type F4", weights=path)
+    message = f"`bias` in .*model.safetensors has the type {name}, .*{reason}"
+    assert_refused(torch.nn.Linear(1, 1), "UNSUPPORTED", message, weights=path)
+
+
+class Packed(torch.nn.Module):
+    """One tensor that is streamed and one that is not."""
+
+    def __init__(self, dtype):
+        super().__init__()
+        self.large = torch.nn.Parameter(torch.empty(64, 130, dtype=dtype, device="meta"), requires_grad=False)
+        self.register_buffer("small", torch.empty(3, dtype=dtype, device="meta"))
+
+    def forward(self):
+        return torch.cat([tensor.view(torch.uint8).flatten() for tensor in (self.large, self.small)])
+
+
+@pytest.mark.parametrize("name", ["float8_e8m0fnu", "float4_e2m1fn_x2", "float8_e4m3fnuz", "float8_e5m2fnuz"])
+def test_a_narrow_float_arrives_as_it_was_saved_and_is_never_converted(device, path, name):
+    dtype = getattr(torch, name, None) or pytest.skip(f"this PyTorch has no {name}")
+    content = torch.randint(256, (64 * 130 + 3,), dtype=torch.uint8)
+    save_file({"large": content[:-3].view(64, 130).view(dtype), "small": content[-3:].clone().view(dtype)}, path)
+    model = offload(Packed(dtype), weights=path)
+    assert is_streamed(model.large) and (model.large.dtype, model.large.shape) == (dtype, (64, 130))
+    assert same(model(), content)
+    assert same(model.state_dict()["large"].view(torch.uint8).flatten(), content[:-3])
+    for other in (torch.float16, torch.float8_e4m3fn):
+        assert_refused(Packed(other), "UNSUPPORTED", f"{name}, which cannot be converted", weights=path)
 
 
 def test_a_file_replaced_after_its_header_was_read(device, state, path, monkeypatch):
@@ -202,6 +240,7 @@ def with_header(header):
         (with_header({"a": bytes_at(0, 2), "b": bytes_at(4, 8)}), "`b` starts at offset .* should start at"),
         (with_header({"a": bytes_at(0, 7)}), "tensors end at offset 75, but the file at 76"),
         (with_header({"a": {"dtype": "F32", "shape": [2], "data_offsets": [0, 4]}}), "wrong for F32"),
+        (with_header({"a": {"dtype": "F4", "shape": [8], "data_offsets": [0, 8]}}), "wrong for F4"),
         (with_header({"a": {"dtype": "F32", "shape": [3], "data_offsets": [0, 12]}}), "offset 70 passes the end"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -21,24 +21,32 @@ LARGEST_HEADER = 100_000_000
 LENGTH_BYTES = 8
 COMPARED_AT_ONCE = 16 << 20
 VERSION = operator.attrgetter("st_ino", "st_size", "st_mtime_ns", "st_ctime_ns")
-DTYPES = {
-    "BOOL": torch.bool,
-    "U8": torch.uint8,
-    "I8": torch.int8,
-    "U16": torch.uint16,
-    "I16": torch.int16,
-    "U32": torch.uint32,
-    "I32": torch.int32,
-    "U64": torch.uint64,
-    "I64": torch.int64,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F32": torch.float32,
-    "F64": torch.float64,
-    "C64": torch.complex64,
+# By name, since an older PyTorch lacks some.
+TORCH_NAMES = {
+    "BOOL": "bool",
+    "U8": "uint8",
+    "I8": "int8",
+    "U16": "uint16",
+    "I16": "int16",
+    "U32": "uint32",
+    "I32": "int32",
+    "U64": "uint64",
+    "I64": "int64",
+    "F4": "float4_e2m1fn_x2",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F32": "float32",
+    "F64": "float64",
+    "C64": "complex64",
 }
+DTYPES = {stored: getattr(torch, name) for stored, name in TORCH_NAMES.items() if hasattr(torch, name)}
+# The file counts these values singly, and PyTorch in pairs along the last dimension.
+PAIRED = "F4"
 
 
 def bad_file(path: Path, problem: object) -> Error:
@@ -87,13 +95,29 @@ class Entry:
     offset: int
     size: int
     type_name: str
-    shape: tuple[int, ...]
+    stored_shape: tuple[int, ...]
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why PyTorch cannot hold it, which is no fault until a model asks for the tensor."""
+        if self.type_name not in TORCH_NAMES:
+            return "which is unknown"
+        if self.type_name not in DTYPES:
+            return f"and this PyTorch has no `{TORCH_NAMES[self.type_name]}`"
+        if self.type_name == PAIRED and math.prod(self.stored_shape[-1:]) % 2:
+            return f"which PyTorch holds in pairs along the last dimension, and the shape {self.stored_shape}"
+        return None
 
     @property
     def dtype(self) -> torch.dtype:
-        if self.type_name not in DTYPES:
-            raise unsupported(f"`{self.key}` in {self.shard.path} has the type {self.type_name}, which is unknown")
+        if obstacle := self.obstacle:
+            raise unsupported(f"`{self.key}` in {self.shard.path} has the type {self.type_name}, {obstacle}")
         return DTYPES[self.type_name]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self.stored_shape
+        return (*shape[:-1], shape[-1] // 2) if self.type_name == PAIRED else shape
 
     def read(self) -> torch.Tensor:
         if not self.size:
@@ -199,9 +223,9 @@ def _entry(shard: Shard, data_offset: int, key: str, fields: object) -> Entry:
             offset, size = data_offset + begin, end - begin
         case _:
             raise bad_file(shard.path, f"the header's entry for `{key}` is malformed")
-    # An unknown type is no fault until a model asks for the tensor.
-    if dtype in DTYPES and size != math.prod(shape) * DTYPES[dtype].itemsize:
+    entry = Entry(key, shard, offset, size, dtype, tuple(shape))
+    if not entry.obstacle and size != math.prod(entry.shape) * entry.dtype.itemsize:
         raise bad_file(shard.path, f"`{key}` has {size} bytes, which is wrong for {dtype} of shape {shape}")
     if offset + size > shard.size:
         raise bad_file(shard.path, f"`{key}` at offset {offset} passes the end of the file, at {shard.size}")
-    return Entry(key, shard, offset, size, dtype, tuple(shape))
+    return entry

@@ -56,12 +56,13 @@ def _lacking(missing: list[Member], unused: list[str], weights: Location) -> Err
 
 def _check_entry(entry: Entry, member: Member) -> None:
     name, tensor, where = member.names[0], member.tensor, f"`{entry.key}` in {entry.shard.path}"
+    stored = entry.dtype
     if entry.shape != tensor.shape:
         raise invalid(f"`{name}` has the shape {tuple(tensor.shape)}, but {where} has {entry.shape}")
-    # Integers and 8-bit floats mean nothing without their scales.
-    convertible = all(dtype.is_floating_point and dtype.itemsize > 1 for dtype in (entry.dtype, tensor.dtype))
-    if entry.dtype != tensor.dtype and not convertible:
-        raise unsupported(f"`{name}` is {tensor.dtype}, but {where} is {entry.dtype}, which cannot be converted")
+    # Integers and floats of 8 bits or fewer mean nothing without their scales.
+    convertible = all(dtype.is_floating_point and dtype.itemsize > 1 for dtype in (stored, tensor.dtype))
+    if stored != tensor.dtype and not convertible:
+        raise unsupported(f"`{name}` is {tensor.dtype}, but {where} is {stored}, which cannot be converted")
 
 
 def _check_precision(model: nn.Module, members: list[Member]) -> None:
