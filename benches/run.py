@@ -18,7 +18,7 @@ from comfyui_flux import CHECKOUT_VARIABLE
 
 ASYNC_BACKEND = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
 COMPAT = Path(__file__).resolve().parents[1] / "python" / "vramp" / "compat"
-BENCHMARKS = ("calls", "weights", "files", "pytorch", "offload", "spill", "sleep", "comfyui", "traces")
+BENCHMARKS = ("calls", "start-up", "weights", "files", "pytorch", "offload", "spill", "sleep", "comfyui", "traces")
 
 
 @dataclass
@@ -41,6 +41,8 @@ def jobs(benchmark: str, options: argparse.Namespace) -> Iterator[Job]:
             yield Job(name, [f"{benchmark}.py", name], ASYNC_BACKEND)
         if benchmark == "files":
             yield Job("vramp, ring only", ["files.py", "vramp"], ASYNC_BACKEND | {"VRAMP_MAX_LOCKED": "0"})
+    elif benchmark == "start-up":
+        yield Job("vramp", ["start_up.py"])
     elif benchmark == "pytorch":
         for backend in ("native", "cudaMallocAsync"):
             for column, preload in (("driver", ""), ("vramp", os.environ["VRAMP_LIBRARY"])):

@@ -22,6 +22,7 @@ impl Code {
     pub const NOT_FOUND: Self = Self(CUresult::CUDA_ERROR_NOT_FOUND as u32);
     pub const NOT_READY: Self = Self(CUresult::CUDA_ERROR_NOT_READY as u32);
     pub const NOT_SUPPORTED: Self = Self(CUresult::CUDA_ERROR_NOT_SUPPORTED as u32);
+    pub const CAPTURE_UNSUPPORTED: Self = Self(CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED as u32);
     pub const UNKNOWN: Self = Self(CUresult::CUDA_ERROR_UNKNOWN as u32);
 
     #[inline]

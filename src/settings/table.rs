@@ -95,7 +95,7 @@ table! {
     }
     EXPLAIN, explain: bool {
         variable: "VRAMP_EXPLAIN", flag: None, scope: Start, default: Is("on"), words: &[],
-        help: "Whether an allocation that fails is explained on standard error",
+        help: "Whether a failed allocation, or shared memory that nobody opens, is explained on standard error",
     }
     WATCH, watch: bool {
         variable: "VRAMP_WATCH", flag: None, scope: Start, default: Is("on"), words: &[],

@@ -40,16 +40,11 @@ def test_peer_copies_take_mapped_memory_with_any_context_of_its_device(cuda, gpu
 
 
 @pytest.mark.parametrize("name", ["cuMemcpyPeerAsync", "cuMemcpy3DPeerAsync"])
-def test_a_peer_copy_can_be_captured(cuda, gpu, ends, other, name):
+def test_a_peer_copy_destroys_a_capture(cuda, gpu, ends, other, name):
     stream = gpu.stream()
-    cuda.cuStreamBeginCapture_v2(stream, cu.GLOBAL)
-    try:
+    with gpu.capturing(stream) as capture, pytest.raises(cu.CudaError) as refusal:
         copy(cuda, name, *ends, stream, (other, gpu.context))
-    finally:
-        graph = cuda.cuStreamEndCapture(stream)
-    cuda.cuGraphLaunch(cuda.cuGraphInstantiateWithFlags(graph, 0), stream)
-    cuda.cuStreamSynchronize(stream)
-    assert cuda.read(ends[0], SIZE) == expected(name)
+    assert (refusal.value.code, capture.result) == (cu.CAPTURE_UNSUPPORTED, cu.CAPTURE_INVALIDATED)
 
 
 def test_a_stream_of_another_context_can_join_a_capture_and_be_destroyed_in_it(cuda, gpu, ends, other):

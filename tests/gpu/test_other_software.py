@@ -45,7 +45,7 @@ def test_nvml_reports_the_cap_before_cuda_starts_and_after():
 def test_compute_sanitizer_finds_an_overrun_and_nothing_else(tmp_path):
     output(tool("nvcc"), "-arch=native", PROGRAMS / "overrun.cu", "-o", tmp_path / "program")
     sanitizer, vramp = [tool("compute-sanitizer"), "--target-processes", "all"], [COMMAND, "run", "--"]
-    for start in ([*vramp, *sanitizer], [*sanitizer, *vramp]):
+    for start in (sanitizer, [*vramp, *sanitizer], [*sanitizer, *vramp]):
         assert "Invalid __global__ write" in run(*start, tmp_path / "program", "overrun").stdout
     clean = run(*vramp, *sanitizer, tmp_path / "program")
     assert "ERROR SUMMARY: 0 errors" in clean.stdout, clean.stdout

@@ -10,16 +10,8 @@ pytestmark = needs_cuda_bindings
 SEEDS = int(os.environ.get("VRAMP_TEST_SEEDS", 10))
 # Making a context takes up to a second.
 SEEDS_FOR_EACH_RENEWAL = 5
-# docs/compatibility.md says what driver 580 does with these. The simulator's test has them all.
-UNSOUND = [
-    "free_pooled_at_once",
-    "free_plain_in_order",
-    "outlive_a_graph",
-    "destroy_pool",
-    "exceed_the_limit_of_a_pool",
-    "use_a_short_lived_thread",
-    "ask_for_an_odd_size",
-]
+# docs/testing.md says what driver 580 does with these. The simulator's test has them all.
+UNSOUND = ["free_pooled_at_once", "outlive_a_graph", "destroy_pool"]
 SPARING_THE_DRIVER = [f"--without={name}" for name in UNSOUND]
 
 

@@ -72,17 +72,17 @@ def test_the_host_reaches_another_devices_memory_spilled_or_not():
     assert ran.returncode == 0 and "spill to host memory" in ran.stderr, ran.stderr
 
 
-@isolated(size=THREE)
-def test_a_copy_that_is_rerouted_can_be_captured(cuda):
-    contexts = contexts_of(cuda)
-    source = block_in(cuda, contexts[1], PATTERN)
-    to = block_in(cuda, contexts[0], bytes(SIZE))
-    stream = cuda.cuStreamCreate(cu.NON_BLOCKING)
-    cuda.cuStreamBeginCapture_v2(stream, cu.GLOBAL)
-    cuda.cuMemcpyAsync(to, source, SIZE, stream)
-    cuda.cuGraphLaunch(cuda.cuGraphInstantiateWithFlags(cuda.cuStreamEndCapture(stream), 0), stream)
-    cuda.cuStreamSynchronize(stream)
-    assert cuda.read(to, SIZE) == PATTERN
+def test_a_copy_between_devices_is_refused_by_name_in_a_capture_which_goes_on():
+    source = """
+        import simulated, test_copies_between_devices as tests
+        cuda = simulated.start()
+        source, to = (tests.block_in(cuda, context, b"bytes") for context in tests.contexts_of(cuda)[:2])
+        cuda.cuStreamBeginCapture_v2(stream := cuda.cuStreamCreate(1), 0)
+        print(cuda.status.cuMemcpyAsync(to, source, 5, stream), cuda.status.cuStreamEndCapture(stream))
+    """
+    ran = run(*simulated(size=THREE), *python(source))
+    assert ran.stdout == "900 0\n" and "--mode count" in ran.stderr
+    assert output(*simulated("--mode", "count", size=THREE), *python(source)) == "0 0\n"
 
 
 @isolated(size=THREE)

@@ -86,6 +86,9 @@ impl Side {
 
 fn copy(call: &mut Call, Layers([from, to], extent): Layers, stream: Option<Id>, is_peer: bool) -> Result {
     let (queue, [width, rows, layers]) = (call.queue_of(stream.unwrap_or(DEFAULT_STREAM))?, extent);
+    if is_peer {
+        call.refuse_if_stream_captures(queue)?;
+    }
     ensure(rows * layers <= 1 || from.pitch.min(to.pitch) >= width, INVALID_VALUE)?;
     for at in (0..layers).flat_map(|layer| (0..rows).map(move |row| [width, row, layer])).filter(|_| width > 0) {
         let (to, from) = (to.place(call, at, is_peer)?, from.place(call, at, is_peer)?);
