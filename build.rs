@@ -14,6 +14,10 @@ fn main() {
         println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
         // Unlike `.init_array`, this leaves out the programs that link the crate statically.
         println!("cargo::rustc-cdylib-link-arg=-Wl,-init,vramp_on_load");
+        if env::var("CARGO_CFG_TARGET_ARCH").as_deref() == Ok("x86_64") {
+            // Only this library's own calls go there. The function says why.
+            println!("cargo::rustc-cdylib-link-arg=-Wl,--defsym=mmap=vramp_map_without_replacing");
+        }
     }
 
     // A test compares this with the committed `include/vramp.h`.

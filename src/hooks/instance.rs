@@ -28,7 +28,7 @@ pub static FIRST_SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
 
 /// Makes a new instance. It neither initialises CUDA nor prints.
 pub fn start(driver: Driver) {
-    install_runtime(Runtime::new(Box::leak(Box::new(driver)), FIRST_SETTINGS.clone()).watched_by(start_watching));
+    install_runtime(Runtime::new(os::keep(driver), FIRST_SETTINGS.clone()).watched_by(start_watching));
     #[cfg(windows)]
     super::processes::follow_exit();
 }
@@ -50,7 +50,7 @@ fn start_watching() {
 }
 
 fn install_runtime(runtime: Runtime) {
-    RUNTIME.store(Box::into_raw(Box::new(runtime)), Ordering::Release);
+    RUNTIME.store(os::keep(runtime), Ordering::Release);
     ATTACHED_PROCESS.store(std::process::id(), Ordering::Relaxed);
 }
 

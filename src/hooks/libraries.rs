@@ -44,6 +44,8 @@ static INITS: AtomicUsize = AtomicUsize::new(0);
 static MANAGED: Mutex<Option<&'static DriverCopy>> = Mutex::new(None);
 /// A `cuInit` has been seen, of a copy whose functions are all within reach.
 static HAS_SEEN_INIT: AtomicBool = AtomicBool::new(false);
+/// The copy whose path the user gave.
+static NAMED: OnceLock<&'static DriverCopy> = OnceLock::new();
 /// The program has called vramp, so the instance must stay.
 static IS_CALLED: AtomicBool = AtomicBool::new(false);
 
@@ -67,10 +69,12 @@ fn attach_now() -> Result<()> {
     enlist_loaded(opened);
     if let Some(chosen) = opened.and_then(copy_of).filter(|_| matches!(choice, DriverChoice::Library(_))) {
         chosen.patched()?;
+        NAMED.get_or_init(|| chosen);
         manage(chosen, false);
     }
-    if instance::started().is_none() {
-        copies().try_for_each(|copy| copy.patched().map(drop).inspect_err(|_| _ = copy.account_for()))?;
+    if instance::started().is_none() && !copies().any(|copy| manage(copy, false)) {
+        let mut allowed = copies().filter(|copy| copy.is_allowed());
+        allowed.try_for_each(|copy| copy.patched().map(drop).inspect_err(|_| _ = copy.account_for()))?;
         return Err(ErrorKind::LimitExceeded.because("too many copies of the driver are loaded"));
     }
     IS_CALLED.store(true, Ordering::Release);
@@ -140,27 +144,33 @@ fn enlist(paths: Vec<PathBuf>, opened: Option<Library>, callers: Callers) -> Res
     let libraries: Vec<_> = libraries.chain(opened.map(|library| (library, "the driver".into()))).collect();
     let added: Vec<_> = libraries.iter().filter_map(|(library, path)| add(*library, path, &choice)).collect();
 
-    let mut groups: Vec<Vec<Hook>> = added.iter().map(|(index, copy)| copy.hooks(*index)).collect();
-    groups.push(libraries.iter().flat_map(|(library, _)| nvml::hooks(*library)).collect());
+    // A preloaded driver, such as the simulator, is in every child too. So all but its `cuInit` waits until it is used.
+    let can_wait = |copy: &DriverCopy| {
+        let is_everywhere = !is_off && callers == Callers::Nobody && os::loaded::is_preloaded(&copy.path);
+        !copy.driver.is_hip() && (is_everywhere || choice == DriverChoice::Hip)
+    };
+    let mut groups: Vec<Vec<Hook>> =
+        added.iter().map(|(_, copy)| if can_wait(copy) { Vec::new() } else { all_hooks(&copy.driver) }).collect();
+    let inits = added.iter().map(|(index, copy)| Hook::new(&copy.driver.table.init, INIT_HOOKS[*index]));
+    let inits = inits.zip(&added).filter(|(_, (_, copy))| !copy.driver.is_hip()).map(|(hook, _)| hook);
+    groups.push(inits.chain(libraries.iter().flat_map(|(library, _)| nvml::hooks(*library))).collect());
     groups.iter_mut().filter(|_| is_off).for_each(Vec::clear);
     let sizes: Vec<_> = groups.iter().map(Vec::len).collect();
     let mut installed = patch::install(&Vec::from_iter(groups.into_iter().flatten()), callers).map(Vec::into_iter);
     for ((_, copy), size) in added.iter().zip(sizes) {
-        let own = installed.as_mut().map_err(|error| error.clone()).map(|all| {
-            let mut own: Vec<_> = all.take(size).collect();
-            own.pop_if(|_| copy.driver.backend == Backend::Cuda).iter().for_each(Switch::turn_on);
-            own
-        });
-        copy.switches.get_or_init(|| own);
+        let own = installed.as_mut().map(|all| all.take(size).collect()).map_err(|error| error.clone());
+        if own.is_err() || !can_wait(copy) {
+            copy.switches.get_or_init(|| own);
+        }
     }
-    // What is left is NVML's.
+    // The last group is always on.
     installed?.for_each(|switch| switch.turn_on());
 
     let is_running =
         |copy: &&DriverCopy| callers == Callers::AnyThread && copy.driver.was_started() && !copy.is_loader();
     // Of two that answer alike, the later is the one that does the work.
     let running = added.iter().map(|(_, copy)| *copy).rfind(is_running);
-    let first = added.first().map(|(_, copy)| *copy).filter(|_| instance::started().is_none());
+    let first = added.first().map(|(_, copy)| *copy).filter(|copy| instance::started().is_none() && !can_wait(copy));
     HAS_SEEN_INIT.fetch_or(running.is_some_and(|copy| !copy.hides_functions()), Ordering::Relaxed);
     running.or(first).into_iter().for_each(|copy| _ = manage(copy, running.is_some()));
     Ok(())
@@ -169,7 +179,8 @@ fn enlist(paths: Vec<PathBuf>, opened: Option<Library>, callers: Callers) -> Res
 fn add(library: Library, path: &Path, choice: &DriverChoice) -> Option<(usize, &'static DriverCopy)> {
     static COUNT: AtomicUsize = AtomicUsize::new(0);
     let driver = copy_of(library).is_none().then(|| Driver::of(library))?.ok()?;
-    let is_wanted = driver.backend.is_allowed_by(choice) && copy_of(driver.library).is_none();
+    // CUDA's `cuInit` is watched even if HIP was chosen, so that the user can be told.
+    let is_wanted = !(driver.is_hip() && *choice == DriverChoice::Cuda) && copy_of(driver.library).is_none();
     let index = is_wanted.then(|| COUNT.fetch_add(1, Ordering::Relaxed))?;
     let (path, identity) = (path.into(), identity(driver.library));
     let copy = DriverCopy { path, identity, driver, switches: OnceLock::new(), is_accounted_for: false.into() };
@@ -177,17 +188,26 @@ fn add(library: Library, path: &Path, choice: &DriverChoice) -> Option<(usize, &
 }
 
 impl DriverCopy {
-    fn hooks(&self, index: usize) -> Vec<Hook<'_>> {
-        let mut hooks = all_hooks(&self.driver);
-        hooks.extend(
-            (self.driver.backend == Backend::Cuda).then(|| Hook::new(&self.driver.table.init, INIT_HOOKS[index])),
-        );
-        hooks
+    /// It patches a copy that has waited.
+    fn patched(&self) -> Result<&[Switch]> {
+        let switches = self.switches.get_or_init(|| patch::install(&all_hooks(&self.driver), Callers::AnyThread));
+        switches.as_deref().map_err(Error::clone)
     }
 
-    fn patched(&self) -> Result<&[Switch]> {
-        let unfinished = || ErrorKind::Internal.because("patching the driver was cut short");
-        self.switches.get().ok_or_else(unfinished)?.as_deref().map_err(Error::clone)
+    /// Whether the user's choice of driver is this one, or a loader in front of it.
+    fn is_allowed(&self) -> bool {
+        let leads_here = |named: &DriverCopy| named.driver.allocator_handed_out().is_some_and(|at| self.holds(at));
+        self.driver.backend.is_allowed_by(&driver::chosen())
+            && NAMED.get().is_none_or(|named| std::ptr::eq(*named, self) || leads_here(named))
+    }
+
+    /// Why it is not managed.
+    fn obstacle(&self) -> String {
+        match self.switches.get() {
+            _ if !self.is_allowed() => format!("{} names another driver", DRIVER.label()),
+            Some(Err(error)) => error.to_string(),
+            _ => format!("another driver came first, and a process has one; name this one with {}", DRIVER.label()),
+        }
     }
 
     fn holds(&self, address: usize) -> bool {
@@ -213,7 +233,7 @@ impl DriverCopy {
 
 /// Turns the hooks over to a copy, unless another is in use. It says whether that copy is managed now.
 fn manage(copy: &'static DriverCopy, is_started: bool) -> bool {
-    let Ok(switches) = copy.patched() else { return false };
+    let Some(Ok(switches)) = copy.is_allowed().then(|| copy.patched()) else { return false };
     let mut managed = MANAGED.lock();
     match managed.zip(instance::started()) {
         Some((current, _)) if std::ptr::eq(current, copy) => {}
@@ -254,16 +274,12 @@ unsafe extern "C" fn init<const INDEX: usize>(flags: u32) -> Code {
         if code.succeeded() && !manage(copy, true) {
             let has_passed_it_on = INITS.load(Ordering::Relaxed) > inits_before;
             if copy.account_for() && !has_passed_it_on && !copy.is_loader() {
-                tell_of_escape(&copy.path, second_driver());
+                tell_of_escape(&copy.path, copy.obstacle());
             }
         }
     };
     let _ = catch_unwind(AssertUnwindSafe(settle));
     code
-}
-
-fn second_driver() -> String {
-    format!("another driver came first, and a process has one; set {} to the path of the one you mean", DRIVER.variable)
 }
 
 fn tell_of_escape(path: &Path, why: impl std::fmt::Display) {
@@ -276,20 +292,21 @@ fn tell_of_escapes() {
     let is_blind = !HAS_SEEN_INIT.load(Ordering::Relaxed) && !instance::started().is_some_and(Runtime::is_in_use);
     let may_be_used = |driver: &Driver| driver.backend == Backend::Hip || (is_blind && driver.was_started());
     for copy in copies().filter(|copy| copy.account_for() && may_be_used(&copy.driver)) {
-        let is_managed = managed.is_some_and(|managed| std::ptr::eq(copy, managed));
-        match copy.patched() {
-            Err(error) => tell_of_escape(&copy.path, error),
-            Ok(_) if is_managed && copy.driver.backend == Backend::Hip => {}
-            Ok(_) if is_managed => tell_of_escape(&copy.path, "it hands out functions that vramp cannot find"),
-            Ok(_) => tell_of_escape(&copy.path, second_driver()),
+        if !managed.is_some_and(|managed| std::ptr::eq(copy, managed)) {
+            tell_of_escape(&copy.path, copy.obstacle());
+        } else if !copy.driver.is_hip() {
+            tell_of_escape(&copy.path, "it hands out functions that vramp cannot find");
         }
+    }
+    for path in os::loaded::out_of_reach(&[CUDA_STEM, HIP_STEM]) {
+        tell_of_escape(&path, "it was loaded by dlmopen");
     }
     for path in os::loaded::named(&[CUDA_STEM, HIP_STEM]) {
         let unseen = copies().all(|copy| copy.path != path).then(|| Library::already_loaded(&path)).flatten();
         match unseen.filter(|library| copy_of(*library).is_none()).map(Driver::of) {
             Some(Err(why)) if choice == DriverChoice::Any => tell_of_escape(&path, why),
             Some(Ok(driver)) if driver.backend.is_allowed_by(&choice) && may_be_used(&driver) => {
-                tell_of_escape(&path, format_args!("it was loaded unseen; set {} to its path", DRIVER.variable));
+                tell_of_escape(&path, format_args!("it was loaded unseen; name it with {}", DRIVER.label()));
             }
             _ => {}
         }

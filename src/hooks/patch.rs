@@ -1,16 +1,27 @@
-//! Rewrites a library's entry points: all of them, or none.
+//! Detours a library's entry points: all of them, or none.
 //!
 //! Each then jumps through a *switch*, which leads to its hook or back to its own code. Code can be rewritten only
 //! while nobody runs it, but a switch can be turned at any time.
 
-#[cfg_attr(all(target_os = "linux", target_arch = "x86_64"), path = "patch/x86_64.rs")]
-#[cfg_attr(any(windows, target_arch = "aarch64"), path = "patch/portable.rs")]
-mod rewriter;
+#[cfg(target_os = "linux")]
+#[cfg_attr(target_arch = "x86_64", path = "patch/x86_64.rs")]
+#[cfg_attr(target_arch = "aarch64", path = "patch/aarch64.rs")]
+mod processor;
+#[cfg_attr(target_os = "linux", path = "patch/linux.rs")]
+#[cfg_attr(windows, path = "patch/windows.rs")]
+mod system;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use memmap2::MmapMut;
+
 use crate::driver::table::Entry;
 use crate::error::{Error, ErrorKind, Result};
+use crate::os::keep;
+#[cfg(target_os = "linux")]
+use processor::{RawDetour, place_near};
+#[cfg(windows)]
+use system::{RawDetour, place_near};
 
 pub struct Hook<'a> {
     name: &'static str,
@@ -44,7 +55,7 @@ pub enum Callers {
 struct Site {
     name: &'static str,
     entry: usize,
-    /// Where the rewritten entry jumps. The rewriter starts it at the trampoline, which runs the function's own code.
+    /// Where the rewritten entry jumps. It starts at the trampoline, which runs the function's own code.
     route: &'static AtomicUsize,
 }
 
@@ -79,14 +90,14 @@ pub fn install(hooks: &[Hook], callers: Callers) -> Result<Vec<Switch>> {
         let entry = hook.original.load(Ordering::Acquire);
         // A driver may export one function under two names, and it can be patched only once.
         sites.iter().find(|site| site.entry == entry).map(|site| site.route).unwrap_or_else(|| {
-            let route = &*Box::leak(Box::default());
+            let route = &*keep(AtomicUsize::new(0));
             sites.extend((entry != 0).then_some(Site { name: hook.name, entry, route }));
             route
         })
     };
     let routes: Vec<_> = hooks.iter().map(route_of).collect();
     if !sites.is_empty() {
-        rewriter::rewrite(&sites, callers)?;
+        system::rewrite(&sites, callers)?;
     }
     let switch = |(hook, route): (&Hook, &'static AtomicUsize)| {
         let trampoline = route.load(Ordering::Acquire);
@@ -109,15 +120,29 @@ fn relay(route: &'static AtomicUsize) -> Vec<u8> {
     }
 }
 
-/// Runs `write` while no thread is in the first `len` bytes of an entry.
-#[cfg(target_os = "linux")]
-fn undisturbed(sites: &[Site], len: usize, callers: Callers, write: impl FnOnce() -> Result<()>) -> Result<()> {
-    if callers == Callers::Nobody {
-        return write();
-    }
-    // A thread that stood after an entry's first instruction would go on in the middle of the jump.
-    let overwritten: Vec<_> = sites.iter().map(|site| site.entry + 1..site.entry + len).collect();
-    crate::os::pause::while_others_wait(&overwritten, write).unwrap_or_else(|error| {
-        Err(ErrorKind::Unsupported.because(format!("the driver cannot be detoured, since {error}")))
-    })
+struct Patch<'a> {
+    site: &'a Site,
+    detour: &'static RawDetour,
+}
+
+/// Builds the relays and trampolines, which are never freed, since another thread may be running them.
+/// The library's code is not changed yet.
+fn prepare(sites: &[Site]) -> Result<Vec<Patch<'_>>> {
+    let code: Vec<u8> = sites.iter().flat_map(|site| relay(site.route)).collect();
+    let anywhere = || {
+        let mut memory = MmapMut::map_anon(code.len())?;
+        memory.copy_from_slice(&code);
+        memory.make_exec().map(|memory| &keep(memory)[..])
+    };
+    let relays =
+        place_near(sites[0].entry, &code).map_or_else(anywhere, Ok).map_err(|error| sites[0].refusal(error))?;
+    let patches = sites.iter().zip(relays.chunks(code.len() / sites.len())).map(|(site, relay)| {
+        // SAFETY: the entry stays loaded, and the relay leads only to functions of its signature.
+        let detour = unsafe { RawDetour::new(site.entry as *const (), relay.as_ptr().cast()) };
+        let detour = &*keep(detour.map_err(|error| site.refusal(error))?);
+        let trampoline: *const () = detour.trampoline();
+        site.route.store(trampoline as usize, Ordering::Release);
+        Ok(Patch { site, detour })
+    });
+    patches.collect()
 }

@@ -8,6 +8,7 @@ pub mod host_memory;
 mod system;
 
 use std::io::{self, Write};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 pub use system::*;
 
@@ -68,4 +69,15 @@ impl Write for StandardError {
 
 pub fn tell_user(message: impl std::fmt::Display) {
     let _ = StandardError.write_all(format!("vramp: {message}\n").as_bytes());
+}
+
+/// Never frees the value, and keeps it in sight of the host's LeakSanitizer, which would fail a program for a leak.
+pub fn keep<T>(value: T) -> &'static mut T {
+    static KEPT: [AtomicUsize; 4096] = [const { AtomicUsize::new(0) }; _];
+    static COUNT: AtomicUsize = AtomicUsize::new(0);
+    let kept = Box::leak(Box::new(value));
+    let slot = KEPT.get(COUNT.fetch_add(1, Ordering::Relaxed));
+    // The compiler would drop a plain store that nothing reads.
+    std::hint::black_box(slot).inspect(|slot| slot.store(std::ptr::from_mut(kept).addr(), Ordering::Relaxed));
+    kept
 }

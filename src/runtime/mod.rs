@@ -167,9 +167,11 @@ impl Runtime {
         *self.trace.get()?
     }
 
-    /// For a caller that means to run out of memory. It holds for the devices that are not in use yet.
-    pub fn stop_explaining(&self) {
-        self.settings.lock().explain = false;
+    /// For a trial that means to run out of memory, and must not replace a real run's files. Call it before any
+    /// device is in use.
+    pub fn keep_quiet(&self) {
+        let mut settings = self.settings.lock();
+        (settings.explain, settings.stats.0, settings.trace.0) = (false, None, None);
     }
 
     /// Says and writes what is due when the process ends. The driver may be gone already.

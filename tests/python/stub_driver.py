@@ -20,8 +20,8 @@ PROLOGUES = {
     "another hook's near jump": "{disp32} jmp 1f; ud2; 1: incq rival_calls(%rip)",
     "another hook's far jump": "jmp *2f(%rip); ud2; .data; 2: .quad 1f; .text; 1: incq rival_calls(%rip)",
 }
-# The jump would overwrite the start of whatever follows it.
-IMMOVABLE = "jmp 1f; ud2; ud2; 1:"
+# retour cannot move this one.
+IMMOVABLE = "inc %rcx; loop 1f; .fill 8, 1, 0x90; 1:"
 
 LOADER = """
 #include <dlfcn.h>

@@ -76,7 +76,12 @@ def test_functions_have_the_headers_parameters(tmp_path):
 def test_every_export_is_in_the_header_or_is_for_the_system():
     exports = {line.split()[-1] for line in output(tool("nm"), "-D", "--defined-only", LIBRARY).splitlines()}
     # The dynamic loader's entry is not for programs to call.
-    assert exports - {"vramp_on_load", "__gmon_start__", "__asan_default_options"} == set(FUNCTIONS)
+    assert exports - {
+        "vramp_on_load",
+        "vramp_map_without_replacing",
+        "__gmon_start__",
+        "__asan_default_options",
+    } == set(FUNCTIONS)
 
 
 @pytest.mark.parametrize(("compiler", "language", "standard"), [("cc", "c", "c99"), ("c++", "c++", "c++11")])

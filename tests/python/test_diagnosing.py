@@ -95,3 +95,9 @@ def test_an_unmodified_program_is_told_the_first_time_and_whenever_it_does_not_r
     again = "assert cuda.status.cuMemAllocAsync(40 << 20, 0) == 2\n        "
     assert told(warm + again + "cuda.cuMemFreeAsync(block, 0); cuda.cuMemAllocAsync(40 << 20, 0)") == 1
     assert told("", VRAMP_EXPLAIN=0) == 0
+
+
+def test_the_doctor_leaves_a_runs_files_alone_and_is_not_stopped_by_its_cap(tmp_path):
+    variables = {"VRAMP_STATS": tmp_path / "stats", "VRAMP_TRACE": tmp_path / "trace", "VRAMP_MAX_VRAM": "128M"}
+    assert run(COMMAND, "doctor", LD_PRELOAD=SIMULATOR, **variables).returncode == 0
+    assert list(tmp_path.iterdir()) == []

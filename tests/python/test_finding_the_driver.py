@@ -41,6 +41,11 @@ def test_a_child_that_never_uses_cuda_does_not_load_the_driver(drivers):
     assert "libvramp.so" in maps and "libcuda" not in maps
 
 
+def test_a_child_that_has_the_driver_preloaded_and_never_uses_it_has_one_function_patched(tmp_path):
+    preload = f"{stub_driver.obstacles(tmp_path)}:{SIMULATOR}"
+    assert output(*CAPPED, "true", LD_PRELOAD=preload, REFUSE_FIRST=2, REFUSE_LAST=1000) == ""
+
+
 def test_no_thread_is_paused_for_a_driver_that_is_loaded_later(drivers, tmp_path):
     lines = ["threading.Thread(target=time.sleep, args=[60], daemon=True).start()", f"use({opened(drivers[0])})"]
     assert output(*CAPPED, *program(*lines), LD_PRELOAD=stub_driver.obstacles(tmp_path), HIDE="/task") == "0 2\n"
@@ -125,7 +130,7 @@ def test_a_loader_whose_driver_cannot_be_found_is_named(tmp_path, first):
 
 def test_a_driver_that_cannot_be_patched_is_named_as_it_is_loaded(drivers, tmp_path):
     lines = [f"use({opened(drivers[0])})", "import os; sys.stdout.flush(); os._exit(0)"]
-    ran = run(*CAPPED, *program(*lines), LD_PRELOAD=stub_driver.obstacles(tmp_path), REFUSE=1)
+    ran = run(*CAPPED, *program(*lines), LD_PRELOAD=stub_driver.obstacles(tmp_path), REFUSE_FIRST=1, REFUSE_LAST=1)
     assert ran.stdout == "0 0\n" and "not in effect" in ran.stderr and "cannot be detoured" in ran.stderr
 
 
@@ -136,3 +141,22 @@ def test_the_systems_driver_is_capped_where_something_else_takes_the_news_of_loa
     assert output(*CAPPED, *program("use(ctypes.CDLL('libcuda.so.1'))"), **variables) == "0 2\n"
     missed = run(*CAPPED, *program(f"use({opened(drivers[1])})"), **variables)
     assert missed.stdout == "0 0\n" and f"not in effect for {drivers[1]}" in missed.stderr
+
+
+def test_the_driver_that_is_named_is_the_one_that_is_managed(drivers):
+    ran = run(*CAPPED, *program(*(f"use({opened(driver)})" for driver in drivers)), VRAMP_DRIVER=drivers[1])
+    assert ran.stdout == "0 0\n0 2\n" and f"{drivers[0]}, whose memory has no cap: --driver" in ran.stderr
+
+
+def test_naming_wsls_loader_names_the_driver_behind_it(wsl):
+    assert output(*CAPPED, *program(f"use({opened(wsl[0])}, True)"), VRAMP_DRIVER=wsl[0]) == "0 2\n"
+
+
+def test_a_cuda_program_is_told_when_hip_was_chosen(drivers):
+    ran = run(*CAPPED, *program(f"use({opened(drivers[0])})"), VRAMP_DRIVER="hip")
+    assert ran.stdout == "0 0\n" and "names another driver" in ran.stderr
+
+
+def test_a_driver_in_a_namespace_of_its_own_is_named(drivers):
+    lines = [f"assert ctypes.CDLL(None).dlmopen(ctypes.c_long(-1), {bytes(drivers[0])}, 2)"]
+    assert "dlmopen" in run(*CAPPED, *program(*lines)).stderr

@@ -150,7 +150,7 @@ def test_a_program_that_loads_its_own_runtime_is_capped(tmp_path):
     assert int(output(COMMAND, "run", "--max-vram", "64M", "--driver", runtime, "--", *python(source))) == 64 * MIB
     unnamed = run(COMMAND, "run", "--max-vram", "64M", "--", *python(source))
     if support.WINDOWS:
-        assert "set VRAMP_DRIVER" in unnamed.stderr and int(unnamed.stdout) > 64 * MIB
+        assert "VRAMP_DRIVER" in unnamed.stderr and int(unnamed.stdout) > 64 * MIB
     else:
         assert (int(unnamed.stdout), unnamed.stderr) == (64 * MIB, "")
 

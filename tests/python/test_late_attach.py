@@ -60,7 +60,7 @@ def test_a_running_thread_that_no_signal_reaches_is_named_and_the_program_goes_o
 
 def test_a_main_thread_that_has_ended_is_not_waited_for(play):
     (message,) = play("main_ended")
-    # Linux then shows no mappings in /proc/self, which finding room for the trampolines may need.
+    # Linux then shows no mappings in /proc/self, and retour needs them.
     assert message == "attached" or re.match(r"cu\w+ cannot be detoured", message)
 
 

@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from support import COMMAND, LIBRARY, MIB, SIMULATOR, output, python, run, simulated, tool
+from support import COMMAND, LIBRARY, MIB, SIMULATOR, as_driver, output, python, run, simulated, tool
 
 CHECKED_PROGRAM = """
 #include <dlfcn.h>
@@ -33,6 +33,14 @@ def test_addresssanitizer_still_finds_an_overrun_and_the_cap_holds(tmp_path, way
     script = ["env", f"ASAN_OPTIONS={OPTIONS}"] if "script" in way else []
     ran = run(*simulated("--max-vram", "64M"), *script, program, ASAN_OPTIONS=OPTIONS, **variables)
     assert ran.stdout == "2\n" and "heap-buffer-overflow" in ran.stderr
+
+
+@pytest.mark.parametrize("source", ["int main(void) {}", CHECKED_PROGRAM.replace("return ((", "return 0; ((")])
+def test_leaksanitizer_finds_nothing_of_vramps(tmp_path, source):
+    (tmp_path / "program.c").write_text(source)
+    output(tool("gcc"), "-w", "-fsanitize=leak", tmp_path / "program.c", "-o", tmp_path / "program")
+    output(*simulated(), tmp_path / "program")
+    output(COMMAND, "run", "--", tmp_path / "program", LD_LIBRARY_PATH=as_driver(SIMULATOR, tmp_path).parent)
 
 
 @pytest.mark.parametrize(

@@ -213,3 +213,10 @@ def test_a_report_replaces_only_an_earlier_report():
         output(COMMAND, "report", "t", "-o", "to-page")
     assert os.path.islink("to-page")
     assert output(COMMAND, "report", "t", "-o", "to-output") == Path("page.html").read_text()
+
+
+def test_statistics_on_standard_output_come_after_what_c_has_buffered(tmp_path):
+    (link := tmp_path / "output").symlink_to("/proc/self/fd/1")
+    source = "import ctypes, simulated; simulated.start().cuMemAlloc_v2(100); ctypes.CDLL(None).puts(b'x' * 5000)"
+    line, rest = output(*simulated("--stats", link), *python(source)).split("\n", 1)
+    assert line == "x" * 5000 and json.loads(rest)["format"] == "vramp-stats"

@@ -37,6 +37,7 @@ PROGRAM = """
         "patched": [name for name, code in entries().items() if code != before[name]],
         "served": None if refusal else [vramp.stats().plain_allocations, vramp.stats().ordered_allocations],
         "rival_calls": rival_calls,
+        "mappings": cuda.simulator["mappings"],
     }))
 """
 
@@ -69,19 +70,22 @@ def test_one_entry_that_cannot_be_moved_leaves_all_alone(name, tmp_path):
     assert outcome.patched == []
 
 
-def test_a_refused_protection_change_leaves_all_alone(obstructed):
-    outcome = attach(*obstructed, REFUSE=1)
-    assert re.match(r"UNSUPPORTED: cu\w+ cannot be detoured: .*Permission denied", outcome.refusal)
-    assert outcome.patched == []
+@pytest.mark.parametrize(
+    ("obstacle", "cause"),
+    [({"REFUSE_FIRST": 30, "REFUSE_LAST": 30}, "Permission denied"), ({"UNDO": 30}, "does not lead to the hook")],
+    ids=["a refused protection change", "a patch that does not hold"],
+)
+def test_a_failure_half_way_leaves_every_call_to_the_driver(obstructed, obstacle, cause):
+    outcome = attach(*obstructed, **obstacle)
+    assert re.match(rf"UNSUPPORTED: cu\w+ cannot be detoured: .*{cause}", outcome.refusal)
+    assert outcome.patched and outcome.mappings == 0
 
 
-def test_a_patch_that_does_not_hold_is_noticed(obstructed):
-    outcome = attach(*obstructed, UNDO=1)
-    assert "does not lead to the hook" in outcome.refusal
-    assert outcome.patched == []
+def test_a_place_that_another_thread_has_taken_meanwhile_is_never_mapped_over(obstructed):
+    assert attach(*obstructed, FORBID_FIXED=1).served == [1, 1]
 
 
-def test_a_crowded_address_space_is_read_once_at_most(obstructed):
+def test_the_mappings_are_not_read_once_for_each_of_them(obstructed):
     obstacles, driver = obstructed
     program = f"""
         import ctypes, mmap, vramp
@@ -90,4 +94,4 @@ def test_a_crowded_address_space_is_read_once_at_most(obstructed):
         vramp.init()
         print("attached")
     """
-    assert output(*python(program), LD_PRELOAD=obstacles, VRAMP_LIBRARY=LIBRARY, MOST_MAP_READS=1) == "attached\n"
+    assert output(*python(program), LD_PRELOAD=obstacles, VRAMP_LIBRARY=LIBRARY, MOST_MAP_READS=600) == "attached\n"

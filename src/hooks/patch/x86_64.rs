@@ -1,95 +1,97 @@
-//! Rewrites entry points on x86-64 Linux. The detour crates read `/proc/self/maps` several times for each function,
-//! which takes longer than most programs take to start.
+//! What retour needs beside it: a place for its trampolines, and a check that its jumps went in.
 
-use std::ops::Range;
-use std::sync::atomic::Ordering;
+use std::ffi::{c_int, c_void};
+use std::mem::ManuallyDrop;
 
-use iced_x86::{
-    BlockEncoder, BlockEncoderOptions, Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionBlock,
-    Mnemonic,
-};
+use region::Protection;
+pub use retour::RawDetour;
 
-use super::{Callers, Site, relay, undisturbed};
+use super::Patch;
 use crate::error::Result;
-use crate::os::code::{self, CodePage};
 
 /// The length of the jump that replaces an entry point's first bytes.
-const JUMP_BYTES: usize = 5;
-const LONGEST_INSTRUCTION: usize = 15;
-/// For one site's relay, and then its trampoline.
-const RELAY_BYTES: usize = 16;
-const SITE_BYTES: usize = 96;
+pub const JUMP_BYTES: usize = 5;
+/// A short jump to the padding before a tiny function, a near one from there, and a far one in retour's relay.
+const MOST_JUMPS: usize = 3;
+/// Half of a relative operand's reach, which leaves the other half for the driver's size.
+const NEAR: usize = 1 << 30;
+const NOP: u8 = 0x90;
 
-/// The sites that lie in one segment of one binary, with the jump for each.
-struct Batch<'a> {
-    segment: code::Segment,
-    jumps: Vec<(&'a Site, [u8; JUMP_BYTES])>,
+/// Puts `code` close to `target`, and has retour make its pool beside it. If this fails, retour finds its own place: it
+/// walks from the target, and reads all of `/proc/self/maps` at every mapping on the way, which can take seconds.
+pub fn place_near(target: usize, code: &[u8]) -> Option<&'static [u8]> {
+    let page = region::page::size();
+    let mappings = region::query_range(target.saturating_sub(NEAR) as *const u8, 2 * NEAR).ok()?;
+    let mappings: Vec<_> =
+        mappings.map(|mapping| mapping.ok().map(|mapping| mapping.as_range())).collect::<Option<_>>()?;
+    // One page for the code and a decoy function, and the next for the pool, at the end of a gap that is closer to the target.
+    let gaps = mappings.windows(2).map(|pair| pair[0].end..pair[1].start).filter(|gap| gap.len() >= 2 * page);
+    let lowest = mappings.first().filter(|first| first.start > target.saturating_sub(NEAR) + 2 * page);
+    let starts = gaps.map(|gap| if gap.start > target { gap.start } else { gap.end - 2 * page });
+    let start = starts.chain(lowest.map(|first| first.start - 2 * page)).min_by_key(|start| start.abs_diff(target))?;
+
+    let memory = region::alloc_at(start as *const u8, page, Protection::READ_WRITE_EXECUTE).ok()?;
+    // SAFETY: the page is this function's own, and is never unmapped.
+    let memory = unsafe { std::slice::from_raw_parts_mut(ManuallyDrop::new(memory).as_mut_ptr::<u8>(), page) };
+    memory.fill(NOP);
+    let (placed, decoy) = memory.split_at_mut_checked(code.len()).filter(|(_, decoy)| decoy.len() > JUMP_BYTES)?;
+    placed.copy_from_slice(code);
+    // SAFETY: the detour is never enabled, so nothing runs either address.
+    let detour = unsafe { RawDetour::new(decoy.as_ptr().cast(), target as *const ()) };
+    // Dropping it could release the pool.
+    crate::os::keep(detour);
+    Some(placed)
 }
 
-pub fn rewrite(sites: &[Site], callers: Callers) -> Result<()> {
-    let (mut batches, mut rest) = (Vec::new(), Vec::from_iter(sites));
-    while let Some(&first) = rest.first() {
-        let segment = code::segment_at(first.entry).ok_or_else(|| first.refusal("it is not in a library's code"))?;
-        let inside: Vec<_> = rest.extract_if(.., |site| segment.addresses.contains(&site.entry)).collect();
-        batches.push(Batch { jumps: prepare(&inside, &segment.addresses)?, segment });
-    }
-    undisturbed(sites, JUMP_BYTES, callers, || batches.iter().try_for_each(Batch::write))
-}
-
-/// Builds the relays and trampolines, within a jump's reach of the entries.
-fn prepare<'a>(sites: &[&'a Site], segment: &Range<usize>) -> Result<Vec<(&'a Site, [u8; JUMP_BYTES])>> {
-    let first = sites[0];
-    let mut page = CodePage::near(first.entry, sites.len() * SITE_BYTES).map_err(|error| first.refusal(error))?;
-    let mut jumps = Vec::new();
-    for (&site, room) in sites.iter().zip(page.bytes().chunks_mut(SITE_BYTES)) {
-        let (at, relay) = (room.as_ptr().addr(), relay(site.route));
-        let trampoline = move_prologue(site, segment, at + RELAY_BYTES)?;
-        let distance = i32::try_from(at.wrapping_sub(site.entry + JUMP_BYTES).cast_signed());
-        let (Ok(distance), Some(rest)) = (distance, room.get_mut(RELAY_BYTES..RELAY_BYTES + trampoline.len())) else {
-            return Err(site.refusal("its trampoline is too far away or too long"));
-        };
-        rest.copy_from_slice(&trampoline);
-        room[..relay.len()].copy_from_slice(&relay);
-        site.route.store(at + RELAY_BYTES, Ordering::Release);
-        let [a, b, c, d] = distance.to_le_bytes();
-        jumps.push((site, [0xe9, a, b, c, d]));
-    }
-    page.seal().map_err(|error| first.refusal(error))?;
-    Ok(jumps)
-}
-
-/// The instructions that the jump will replace, encoded for the address `to`, and then a jump back to the rest.
-fn move_prologue(site: &Site, segment: &Range<usize>, to: usize) -> Result<Vec<u8>> {
-    let len = (JUMP_BYTES + LONGEST_INSTRUCTION).min(segment.end - site.entry);
-    // SAFETY: the bytes lie in a loaded segment of code, which nothing writes to meanwhile.
-    let bytes = unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(site.entry), len) };
-    let mut decoder = Decoder::with_ip(64, bytes, site.entry as u64, DecoderOptions::NONE);
-    let (mut moved, mut has_left) = (Vec::new(), false);
-    while decoder.position() < JUMP_BYTES {
-        let instruction = decoder.decode();
-        if instruction.is_invalid() || (has_left && !matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3)) {
-            return Err(site.refusal("it is shorter than a jump, or begins with an unknown instruction"));
+/// retour looks for free addresses, and then maps over whatever another thread has put there by then. So `build.rs`
+/// gives the shared library this in place of `mmap`. The programs that link the crate patch only during a pause.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn vramp_map_without_replacing(
+    address: *mut c_void,
+    len: usize,
+    protection: c_int,
+    flags: c_int,
+    descriptor: c_int,
+    offset: libc::off_t,
+) -> *mut c_void {
+    // SAFETY: the address is only a hint now, and a mapping that is elsewhere has not been seen by anyone.
+    unsafe {
+        let mapped = libc::mmap64(address, len, protection, flags & !libc::MAP_FIXED, descriptor, offset);
+        if flags & libc::MAP_FIXED == 0 || [address, libc::MAP_FAILED].contains(&mapped) {
+            return mapped;
         }
-        has_left |= matches!(
-            instruction.flow_control(),
-            FlowControl::Return | FlowControl::UnconditionalBranch | FlowControl::IndirectBranch
-        );
-        moved.push(instruction);
+        libc::munmap(mapped, len);
+        *libc::__errno_location() = libc::EEXIST;
+        libc::MAP_FAILED
     }
-    moved.push(Instruction::with_branch(Code::Jmp_rel32_64, decoder.ip()).map_err(|error| site.refusal(error))?);
-    let block = BlockEncoder::encode(64, InstructionBlock::new(&moved, to as u64), BlockEncoderOptions::NONE);
-    block.map(|block| block.code_buffer).map_err(|error| site.refusal(error))
 }
 
-impl Batch<'_> {
-    /// The entries that were rewritten before a failure do no harm, since their switches stay off.
-    fn write(&self) -> Result<()> {
-        let place = |site: &Site| std::ptr::with_exposed_provenance_mut::<[u8; JUMP_BYTES]>(site.entry);
-        // SAFETY: the segment is writable meanwhile, the relays are ready, and no other thread is in these bytes.
-        let write = || self.jumps.iter().for_each(|(site, jump)| unsafe { place(site).write_volatile(*jump) });
-        self.segment.while_writable(write).map_err(|error| self.jumps[0].0.refusal(error))?;
-        // SAFETY: code can be read.
-        let undone = self.jumps.iter().find(|(site, jump)| unsafe { place(site).read_volatile() } != *jump);
-        undone.map_or(Ok(()), |(site, _)| Err(site.refusal("its entry does not lead to the hook after patching")))
+/// Follows the jumps that a caller would take. Calling the entry point instead would reach the driver.
+pub fn check(Patch { site, .. }: &Patch) -> Result<()> {
+    // SAFETY: each position is an entry point, or the destination of a jump on the way from one.
+    let path = std::iter::successors(Some(site.entry), |position| unsafe { jump_destination(*position) });
+    let relay = super::relay(site.route);
+    // SAFETY: as above. A byte is read only if those before it began a relay.
+    let is_relay = |at: usize| (at..).zip(&relay).all(|(at, byte)| unsafe { (at as *const u8).read() } == *byte);
+    if path.take(1 + MOST_JUMPS).any(is_relay) {
+        return Ok(());
+    }
+    Err(site.refusal("its entry does not lead to the hook after patching"))
+}
+
+/// Where the instruction at `position`, which must be readable code, jumps to.
+unsafe fn jump_destination(position: usize) -> Option<usize> {
+    let code = position as *const u8;
+    // SAFETY: only the instruction's own bytes are read, and the word that an indirect jump reads.
+    unsafe {
+        let relative = |length: usize| {
+            (position + length).wrapping_add_signed(code.add(length - 4).cast::<i32>().read_unaligned() as isize)
+        };
+        match code.read() {
+            0xeb => Some((position + 2).wrapping_add_signed(code.add(1).cast::<i8>().read().into())),
+            0xe9 => Some(relative(JUMP_BYTES)),
+            0xff if code.add(1).read() == 0x25 => Some((relative(6) as *const usize).read_unaligned()),
+            _ => None,
+        }
     }
 }

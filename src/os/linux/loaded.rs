@@ -5,16 +5,16 @@ use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use libc::{Elf64_Phdr, dl_phdr_info};
+use libc::dl_phdr_info;
 
 const DT_NULL: usize = 0;
 const DT_STRTAB: usize = 5;
 const DT_SONAME: usize = 14;
 
-pub struct Binary<'a>(&'a dl_phdr_info);
+struct Binary<'a>(&'a dl_phdr_info);
 
 /// The first answer for any binary, in the order of loading. `look` must not load anything.
-pub fn find<T>(mut look: impl FnMut(Binary) -> Option<T>) -> Option<T> {
+fn find<T>(mut look: impl FnMut(Binary) -> Option<T>) -> Option<T> {
     type Visit<'a> = &'a mut dyn FnMut(Binary) -> bool;
     unsafe extern "C" fn visit_one(info: *mut dl_phdr_info, _: usize, visit: *mut c_void) -> c_int {
         // SAFETY: the loader gives a live record, and passes on the pointer to the closure below.
@@ -42,17 +42,45 @@ pub fn named(names: &[&str]) -> Vec<PathBuf> {
 
 /// Likewise for the one library that holds an address.
 pub fn named_at(address: usize, names: &[&str]) -> Option<PathBuf> {
-    let holds = |binary: &Binary| binary.segments(libc::PT_LOAD).any(|(range, _)| range.contains(&address));
+    let holds = |binary: &Binary| binary.segments(libc::PT_LOAD).any(|range| range.contains(&address));
     find(|binary| holds(&binary).then(|| binary.path_if_named(names)))?
 }
 
+/// The libraries with these names that `dlmopen` has put in a namespace of their own, which vramp cannot enter.
+pub fn out_of_reach(names: &[&str]) -> Vec<PathBuf> {
+    unsafe extern "C" {
+        /// The first field of the loader's record for debuggers: its version, which a second namespace raises to 2.
+        static _r_debug: c_int;
+    }
+    // SAFETY: the loader defines it, and changes it only during `dlmopen`.
+    if unsafe { (&raw const _r_debug).read_volatile() } < 2 {
+        return Vec::new();
+    }
+    let mappings = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    let unlisted = |line: &str| {
+        let (start, path) = (line.split_once('-')?.0, Path::new(&line[line.find('/')?..]));
+        let file = path.file_name()?.to_str()?;
+        let is_code = line.contains(" r-xp ") && names.iter().any(|name| file.starts_with(name));
+        let start = usize::from_str_radix(start, 16).ok().filter(|_| is_code)?;
+        let end = usize::from_str_radix(line.split(['-', ' ']).nth(1)?, 16).ok()?;
+        let holds = |binary: Binary| binary.segments(libc::PT_LOAD).any(|range| range.start < end && start < range.end);
+        find(|binary| holds(binary).then_some(())).is_none().then(|| path.into())
+    };
+    mappings.lines().filter_map(unlisted).collect()
+}
+
+pub fn is_preloaded(path: &Path) -> bool {
+    let list = std::env::var_os("LD_PRELOAD").unwrap_or_default();
+    list.as_bytes().split(|byte| b" :".contains(byte)).any(|entry| entry == path.as_os_str().as_bytes())
+}
+
 impl Binary<'_> {
-    pub fn segments(&self, kind: u32) -> impl Iterator<Item = (Range<usize>, &Elf64_Phdr)> {
+    fn segments(&self, kind: u32) -> impl Iterator<Item = Range<usize>> {
         // SAFETY: the record gives the number of its headers, which stay mapped while the loader lists it.
         let headers = unsafe { std::slice::from_raw_parts(self.0.dlpi_phdr, self.0.dlpi_phnum.into()) };
         headers.iter().filter(move |header| header.p_type == kind).filter_map(|header| {
             let start = usize::try_from(self.0.dlpi_addr.wrapping_add(header.p_vaddr)).ok()?;
-            Some((start..start + usize::try_from(header.p_memsz).ok()?, header))
+            Some(start..start + usize::try_from(header.p_memsz).ok()?)
         })
     }
 
@@ -64,7 +92,7 @@ impl Binary<'_> {
     }
 
     fn soname(&self) -> Option<&[u8]> {
-        let (dynamic, _) = self.segments(libc::PT_DYNAMIC).next()?;
+        let dynamic = self.segments(libc::PT_DYNAMIC).next()?;
         // SAFETY: the dynamic section is mapped, and is a list of pairs of words.
         let pairs = dynamic.step_by(size_of::<[usize; 2]>()).map(|at| unsafe { *(at as *const [usize; 2]) });
         let value = |tag| pairs.clone().take_while(|pair| pair[0] != DT_NULL).find(|pair| pair[0] == tag);
@@ -72,7 +100,7 @@ impl Binary<'_> {
         // The loader makes the address absolute only where it can write to the section.
         let base = usize::try_from(self.0.dlpi_addr).ok()?;
         let mut name = [strings, strings.wrapping_add(base)].into_iter().map(|strings| strings.wrapping_add(offset));
-        let name = name.find(|name| self.segments(libc::PT_LOAD).any(|(range, _)| range.contains(name)))?;
+        let name = name.find(|name| self.segments(libc::PT_LOAD).any(|range| range.contains(name)))?;
         // SAFETY: it is a terminated string in the binary's own table.
         Some(unsafe { CStr::from_ptr(name as *const c_char) }.to_bytes())
     }

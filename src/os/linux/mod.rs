@@ -1,8 +1,6 @@
 //! Linux: shared libraries, background threads, fork and exit.
 
 pub mod channel;
-#[cfg(target_arch = "x86_64")]
-pub mod code;
 pub mod file;
 pub mod launch;
 pub mod loaded;
@@ -12,6 +10,7 @@ pub mod pause;
 pub mod watch;
 
 use std::ffi::{CStr, OsStr};
+use std::mem::ManuallyDrop;
 
 use libloading::os::unix;
 
@@ -47,7 +46,7 @@ impl Adapter {
 
 /// A shared library that stays loaded for the life of the process.
 #[derive(Clone, Copy)]
-pub struct Library(&'static unix::Library);
+pub struct Library(usize);
 
 impl Library {
     pub fn open(name: impl AsRef<OsStr>) -> Result<Self, libloading::Error> {
@@ -63,7 +62,11 @@ impl Library {
         // SAFETY: only the GPU driver's libraries, their simulator and vramp are opened. Their initialisers have no
         // preconditions, and their finalisers never run early because the handle is leaked.
         let library = unsafe { unix::Library::open(Some(name), unix::RTLD_LAZY | unix::RTLD_LOCAL | flags) }?;
-        Ok(Self(Box::leak(Box::new(library))))
+        Ok(Self::keeping(library))
+    }
+
+    fn keeping(library: unix::Library) -> Self {
+        Self(library.into_raw().expose_provenance())
     }
 
     /// The library that this one only passes calls on to. On Linux that one is noticed when it is loaded.
@@ -72,8 +75,11 @@ impl Library {
     }
 
     pub fn address_of(self, symbol: &str) -> Option<usize> {
-        // SAFETY: the symbol is read as a bare address and not called here.
-        let symbol = unsafe { self.0.get::<*const ()>(symbol.as_bytes()) }.ok()?;
+        // SAFETY: the handle is open for good. The symbol is read as a bare address and not called here.
+        let symbol = unsafe {
+            let library = ManuallyDrop::new(unix::Library::from_raw(std::ptr::with_exposed_provenance_mut(self.0)));
+            library.get::<*const ()>(symbol.as_bytes()).ok()?
+        };
         Some(*symbol as usize).filter(|&address| address != 0)
     }
 }
@@ -81,7 +87,7 @@ impl Library {
 /// Makes vramp's symbols global, and says whether libraries will then call its `__gmon_start__` as they are loaded.
 pub fn hear_of_loads() -> bool {
     let _ = Library::open_with(VRAMP_LIBRARY.as_ref(), libc::RTLD_NOLOAD | libc::RTLD_GLOBAL);
-    let first = Library(Box::leak(Box::new(unix::Library::this()))).address_of("__gmon_start__");
+    let first = Library::keeping(unix::Library::this()).address_of("__gmon_start__");
     first.is_some_and(|first| same_binary(first, hear_of_loads as *const () as usize))
 }
 

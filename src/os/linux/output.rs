@@ -25,7 +25,24 @@ pub fn standard_stream_at(path: &Path) -> io::Result<Option<File>> {
     let is_named = |found: rustix::fs::Stat| (found.st_dev, found.st_ino) == (named.dev(), named.ino());
     // Closing a copy would end the process's locks on the file, so only the one that is named is copied.
     let stream = inherited.find(|stream| rustix::fs::fstat(stream).is_ok_and(is_named));
+    stream.inspect(|_| flush_c_output());
     stream.map(|stream| stream.try_clone_to_owned().map(File::from)).transpose()
+}
+
+/// What the program has printed comes first, so that none of its lines is cut in two.
+fn flush_c_output() {
+    unsafe extern "C" {
+        static stdout: *mut libc::FILE;
+        fn ftrylockfile(stream: *mut libc::FILE) -> libc::c_int;
+        fn funlockfile(stream: *mut libc::FILE);
+    }
+    // SAFETY: the C library's standard stream is never freed, and is flushed only if no other thread is using it.
+    unsafe {
+        if ftrylockfile(stdout) == 0 {
+            libc::fflush(stdout);
+            funlockfile(stdout);
+        }
+    }
 }
 
 /// A disk is a device too, but writing through it would destroy what it holds.

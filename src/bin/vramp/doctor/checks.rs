@@ -74,7 +74,9 @@ pub fn run_all() -> Vec<Finding> {
         "Another tool may have patched the driver, or the system forbids it. Try without profilers and overlays.",
     );
     let Ok(runtime) = runtime else { return found.0 };
-    runtime.stop_explaining();
+    runtime.keep_quiet();
+    // The trials set a cap of their own.
+    let _ = runtime.change_settings(&[("max_vram", "0")]);
     for device in client.devices() {
         let (gpu, on) = (Gpu { client, runtime, device }, Some(device));
         if found.add("device", on, gpu.start(), "Another program may have it to itself, or have filled it.") {
@@ -113,7 +115,8 @@ fn try_library() -> Trial {
         .env_remove(TRACE.variable)
         .env_remove(LOG.variable)
         .output()?;
-    require(ran.status.success() && ran.stderr.is_empty(), String::from_utf8_lossy(&ran.stderr).trim())?;
+    require(ran.stderr.is_empty(), String::from_utf8_lossy(&ran.stderr).trim())?;
+    require(ran.status.success(), &format!("a program that it was loaded into ended with {}", ran.status))?;
     works(library.display())
 }
 
@@ -150,6 +153,9 @@ impl Gpu<'_> {
 
     fn host_budget(&self) -> Trial {
         let budget = self.runtime.stats(self.device)?.max_host_bytes;
+        if budget == 0 && Settings::from_environment().mode == Mode::Off {
+            return Ok((Verdict::Skipped, "VRAMP_MODE is off".into()));
+        }
         warning_if(budget < LITTLE_HOST_MEMORY / 4, format!("vramp may lock or fill {}", Bytes(budget)))
     }
 

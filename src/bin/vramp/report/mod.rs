@@ -32,6 +32,9 @@ pub struct Options {
 
 pub fn run(Options { trace, output }: Options) -> Outcome {
     let about_trace = |why: String| Status::Failed.because(format!("{}: {why}", trace.display()));
+    if output.as_os_str() == "-" {
+        return Err(Status::BadInput.because("-o: write /dev/stdout for standard output, or ./- for a file"));
+    }
     let facts = facts_at(&trace).map_err(|error| about_trace(error.to_string()))?;
     if facts_at(&output).is_ok_and(|existing| existing.identity == facts.identity) {
         return Err(Status::BadInput.because("the page would replace the trace; give -o another name"));

@@ -1,5 +1,5 @@
 //! Rust's allocator for this crate. It is the C library's, except for a thread that has paused the others: one of them
-//! may hold `malloc`'s lock, and patching allocates.
+//! may hold `malloc`'s lock, and retour allocates.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::io;
@@ -9,12 +9,12 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use linked_list_allocator::Heap;
 
-/// The `detour` crate reads all of `/proc/self/maps` into a growing string. Only the pages that are touched cost memory.
+/// retour reads all of `/proc/self/maps` into a growing string. Only the pages that are touched cost memory.
 const RESERVE_BYTES: usize = 64 << 20;
 
 /// Not parking_lot's lock, which may allocate.
 static HEAP: Mutex<Heap> = Mutex::new(Heap::empty());
-/// Where the reserve is, or zero. It is never unmapped.
+/// Where the reserve is, or zero. It is never unmapped, since the detours live there.
 static BASE: AtomicUsize = AtomicUsize::new(0);
 /// The thread that the reserve serves, or zero.
 static SERVED: AtomicUsize = AtomicUsize::new(0);

@@ -1,0 +1,19 @@
+//! Patches in one of the `detour` crate's transactions, which suspends the other threads and moves any in the way.
+
+pub use detour::RawDetour;
+use detour::{Threads, Transaction};
+
+use super::{Callers, Site, prepare};
+use crate::error::Result;
+
+/// The crate finds its own place.
+pub fn place_near(_entry: usize, _code: &[u8]) -> Option<&'static [u8]> {
+    None
+}
+
+pub fn rewrite(sites: &[Site], _: Callers) -> Result<()> {
+    let (patches, mut all) = (prepare(sites)?, Transaction::new());
+    patches.iter().for_each(|patch| _ = all.enable(patch.detour));
+    // SAFETY: every other thread is suspended meanwhile, and the relays and trampolines are ready.
+    unsafe { all.commit(Threads::All) }.map_err(|error| patches[0].site.refusal(error))
+}
