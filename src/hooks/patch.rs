@@ -18,6 +18,7 @@ use memmap2::MmapMut;
 use crate::driver::table::Entry;
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::keep;
+use crate::size::KIB;
 #[cfg(target_os = "linux")]
 use processor::{RawDetour, place_near};
 #[cfg(windows)]
@@ -130,8 +131,9 @@ struct Patch<'a> {
 fn prepare(sites: &[Site]) -> Result<Vec<Patch<'_>>> {
     let code: Vec<u8> = sites.iter().flat_map(|site| relay(site.route)).collect();
     let anywhere = || {
-        let mut memory = MmapMut::map_anon(code.len())?;
-        memory.copy_from_slice(&code);
+        // Whole pages of the largest size, since qemu lists no mapping that is only partly executable.
+        let mut memory = MmapMut::map_anon(code.len().next_multiple_of(64 * KIB))?;
+        memory[..code.len()].copy_from_slice(&code);
         memory.make_exec().map(|memory| &keep(memory)[..])
     };
     let relays =

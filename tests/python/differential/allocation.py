@@ -1,8 +1,6 @@
 """Allocating in every way, and freeing in both."""
 
-import os
 import threading
-import time
 
 from cuda.bindings import driver as cu
 
@@ -99,9 +97,6 @@ def use_a_short_lived_thread(world):
     thread = threading.Thread(target=work)
     thread.start()
     thread.join()
-    # `join` returns before the driver has destroyed the thread's stream, and a `cuStreamCreate` meanwhile can hang it.
-    while os.path.exists(f"/proc/self/task/{thread.native_id}"):
-        time.sleep(0.001)
     world.current = outer
 
 
