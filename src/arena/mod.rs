@@ -186,8 +186,8 @@ impl Arena {
     }
 
     /// The device's own, and its peers'.
-    pub fn contexts_with_access(&self) -> impl Iterator<Item = Context> + use<> {
-        [self.contexts.as_slice(), &self.peer_contexts].concat().into_iter()
+    pub fn contexts_with_access(&self) -> impl Iterator<Item = Context> + use<'_> {
+        self.contexts.iter().chain(&self.peer_contexts).copied()
     }
 
     /// Marks everything queued on the device and its peers, for memory whose streams are unknown.

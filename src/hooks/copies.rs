@@ -1,13 +1,11 @@
 //! The hooks that let a copy reach vramp's memory on another device. With one device they only pass the call on.
 
-use std::sync::Once;
-
 use super::patch::Hook;
 use super::{guarded, instance};
 use crate::driver::shapes::{BatchedLayers, CopyAttributes, End, Layers, Rows, SourceOrder};
 use crate::driver::table::{Table, invoke};
 use crate::driver::{CaptureStatus, Code, Driver, DriverResult, Stream};
-use crate::os::tell_user;
+use crate::os::tell_user_once;
 use crate::runtime::{Route, Runtime};
 
 #[derive(Clone, Copy)]
@@ -60,10 +58,7 @@ unsafe fn copy(runtime: &Runtime, shape: Shape, order: Order, original: impl FnO
         }
         // The driver would refuse a peer copy too, and destroy the capture.
         (Route::Between(_), _) if driver.capture_status(stream) == CaptureStatus::Active => {
-            static TOLD: Once = Once::new();
-            TOLD.call_once(|| {
-                tell_user("a copy between devices can be captured only with peer access, or --mode count")
-            });
+            tell_user_once!("a copy between devices can be captured only with peer access, or --mode count");
             Code::CAPTURE_UNSUPPORTED
         }
         // SAFETY: the addresses are the caller's, and each context is that of its memory's device.

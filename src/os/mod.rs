@@ -71,6 +71,16 @@ pub fn tell_user(message: impl std::fmt::Display) {
     let _ = StandardError.write_all(format!("vramp: {message}\n").as_bytes());
 }
 
+/// Like `tell_user`, but only the first time that this line is reached. It takes what `format!` does.
+macro_rules! tell_user_once {
+    ($($message:tt)*) => {{
+        static TOLD: std::sync::Once = std::sync::Once::new();
+        TOLD.call_once(|| $crate::os::tell_user(format_args!($($message)*)));
+    }};
+}
+
+pub(crate) use tell_user_once;
+
 /// Never frees the value, and keeps it in sight of the host's LeakSanitizer, which would fail a program for a leak.
 pub fn keep<T>(value: T) -> &'static mut T {
     static KEPT: [AtomicUsize; 4096] = [const { AtomicUsize::new(0) }; _];

@@ -1,7 +1,6 @@
 //! What a pointer query should say of an address in the arena.
 
 use std::ops::Range;
-use std::sync::Once;
 
 use super::Runtime;
 use super::allocations::{Labels, Source};
@@ -66,10 +65,7 @@ impl Runtime {
 }
 
 fn refuse_sync_memops(error: DriverError) -> Code {
-    static TOLD: Once = Once::new();
-    TOLD.call_once(|| {
-        os::tell_user(format_args!("SYNC_MEMOPS needs a driver for CUDA 12.1 or later, or --mode count: {error}"));
-    });
+    os::tell_user_once!("SYNC_MEMOPS needs a driver for CUDA 12.1 or later, or --mode count: {error}");
     error.code
 }
 

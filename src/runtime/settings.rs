@@ -78,7 +78,7 @@ impl Runtime {
 
     /// CUDA does not say until the program has started it. HIP would start itself to answer.
     fn known_device_count(&self) -> Option<usize> {
-        let may_ask = self.driver.backend == Backend::Cuda || self.devices_in_use().next().is_some();
+        let may_ask = self.driver.backend == Backend::Cuda || self.is_in_use();
         may_ask.then(|| self.driver.device_count().ok())?
     }
 }

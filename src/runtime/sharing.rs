@@ -5,7 +5,6 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Once;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
@@ -19,7 +18,7 @@ use crate::arena::{Arena, Marks, PageId};
 use crate::driver::{Code, Context, IpcHandle, Ordinal};
 use crate::heap::PlainBlock;
 use crate::os::channel::{self, Descriptor, Server};
-use crate::os::tell_user;
+use crate::os::{tell_user, tell_user_once};
 
 /// The digit is the version of the handle and of the exchange.
 const MAGIC: &[u8; 8] = b"vrampip1";
@@ -149,8 +148,7 @@ impl Runtime {
         let owner = self.lock_owner(address).map(|state| state.device);
         let Some((device, _)) = owner.zip(self.current_device()) else { return Answer::Forward };
         if !device.lock().arena.can_export() {
-            static TOLD: Once = Once::new();
-            TOLD.call_once(|| tell_user("mapped memory cannot be shared between processes here; use --mode count"));
+            tell_user_once!("mapped memory cannot be shared between processes here; use --mode count");
             return Answer::Refused(Code::NOT_SUPPORTED);
         }
         let started = self.start_ipc_server().and_then(|server| Ok((server.id, channel::secret()?)));
@@ -163,8 +161,7 @@ impl Runtime {
             return Answer::Refused(Code::INVALID_VALUE);
         };
         if matches!(block, PlainBlock::Spilled(_)) || state.arena.is_asleep() {
-            static TOLD: Once = Once::new();
-            TOLD.call_once(|| tell_user("memory that has spilled or is asleep cannot be shared with another process"));
+            tell_user_once!("memory that has spilled or is asleep cannot be shared with another process");
             return Answer::Refused(Code::NOT_SUPPORTED);
         }
         if device.explains && matches!(state.sharing.reception, Reception::NoneGiven) {

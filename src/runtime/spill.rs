@@ -1,7 +1,5 @@
 //! Host memory for an allocation that the device has no room for, and making room on the host.
 
-use std::sync::Once;
-
 use super::Runtime;
 use super::allocate::Provided;
 use super::allocations::Source;
@@ -57,8 +55,7 @@ impl Runtime {
             )),
             // The program expects to hear "out of memory", whatever the driver has against host pages.
             Err(Failure::Driver(error) | Failure::NotReady(error)) => {
-                static TOLD: Once = Once::new();
-                TOLD.call_once(|| os::tell_user(format_args!("this driver cannot spill to host memory: {error}")));
+                os::tell_user_once!("this driver cannot spill to host memory: {error}");
                 return Err(Failure::NoRoom);
             }
             _ => {}

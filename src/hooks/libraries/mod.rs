@@ -109,7 +109,7 @@ fn enlist(paths: Vec<PathBuf>, opened: Option<Library>, callers: Callers) -> Res
 
     // A preloaded driver, such as the simulator, is in every child too. So all but its `cuInit` waits until it is used.
     let can_wait = |copy: &DriverCopy| {
-        let is_everywhere = !is_off && callers == Callers::Nobody && os::loaded::is_preloaded(&copy.path);
+        let is_everywhere = !is_off && callers == Callers::Nobody && os::launch::is_preloaded(&copy.path);
         !copy.driver.is_hip() && (is_everywhere || choice == DriverChoice::Hip)
     };
     let mut groups: Vec<Vec<Hook>> =

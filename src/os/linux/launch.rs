@@ -1,6 +1,6 @@
 //! Starts a program with libraries loaded ahead of its own.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, DirBuilder};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, ErrorKind};
@@ -48,13 +48,23 @@ pub fn make_importable<'a>(_: &mut Command, _library: &'a Path) -> io::Result<Op
     Ok(None)
 }
 
+fn inherited_preloads() -> Vec<PathBuf> {
+    let list = std::env::var_os(PRELOAD_VARIABLE).unwrap_or_default();
+    let entries = list.as_bytes().split(|byte| SEPARATORS.contains(byte)).filter(|entry| !entry.is_empty());
+    entries.map(|entry| OsStr::from_bytes(entry).into()).collect()
+}
+
+pub fn is_preloaded(library: &Path) -> bool {
+    inherited_preloads().iter().any(|entry| entry.as_os_str() == library.as_os_str())
+}
+
 fn preload(command: &mut Command, libraries: &[PathBuf]) -> io::Result<()> {
     let ours = libraries.iter().map(|library| loadable_path(library)).collect::<io::Result<Vec<_>>>()?;
     let ours: Vec<&[u8]> = ours.iter().map(|path| path.as_os_str().as_bytes()).collect();
-    let inherited = std::env::var_os(PRELOAD_VARIABLE).unwrap_or_default();
-    let others = inherited.as_bytes().split(|byte| SEPARATORS.contains(byte));
+    let inherited = inherited_preloads();
+    let others = inherited.iter().map(|path| path.as_os_str().as_bytes());
     // vramp replaces no library's symbols, so it need be ahead only of another copy of itself, or of the driver.
-    let (rivals, first): (Vec<_>, Vec<_>) = others.filter(|o| !o.is_empty() && !ours.contains(o)).partition(|other| {
+    let (rivals, first): (Vec<_>, Vec<_>) = others.filter(|other| !ours.contains(other)).partition(|other| {
         let name = other.rsplit(|byte| *byte == b'/').next().unwrap_or(other);
         ["libvramp", CUDA_STEM, HIP_STEM].iter().any(|stem| name.starts_with(stem.as_bytes()))
     });

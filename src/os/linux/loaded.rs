@@ -69,11 +69,6 @@ pub fn out_of_reach(names: &[&str]) -> Vec<PathBuf> {
     mappings.lines().filter_map(unlisted).collect()
 }
 
-pub fn is_preloaded(path: &Path) -> bool {
-    let list = std::env::var_os("LD_PRELOAD").unwrap_or_default();
-    list.as_bytes().split(|byte| b" :".contains(byte)).any(|entry| entry == path.as_os_str().as_bytes())
-}
-
 impl Binary<'_> {
     fn segments(&self, kind: u32) -> impl Iterator<Item = Range<usize>> {
         // SAFETY: the record gives the number of its headers, which stay mapped while the loader lists it.

@@ -127,3 +127,8 @@ pub fn under_name(library: &Path, name: &str) -> io::Result<PathBuf> {
     }
     Ok(copy)
 }
+
+/// Whether every child loads it too. A driver is never passed on here.
+pub fn is_preloaded(_library: &Path) -> bool {
+    false
+}

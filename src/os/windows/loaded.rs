@@ -1,6 +1,6 @@
 //! The libraries that are loaded.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use super::{CUDA_LIBRARY, HIP_LIBRARIES, Library, NVML_LIBRARY};
 
@@ -9,10 +9,6 @@ pub fn named(stems: &[&str]) -> Vec<PathBuf> {
     let all = [CUDA_LIBRARY, NVML_LIBRARY].into_iter().chain(HIP_LIBRARIES.iter().copied());
     let wanted = all.filter(|name| stems.iter().any(|stem| name.starts_with(stem)));
     wanted.filter(|name| Library::already_loaded(name).is_some()).map(PathBuf::from).collect()
-}
-
-pub fn is_preloaded(_: &Path) -> bool {
-    false
 }
 
 /// Windows has one namespace.
