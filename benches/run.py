@@ -18,7 +18,19 @@ from comfyui_flux import CHECKOUT_VARIABLE
 
 ASYNC_BACKEND = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
 COMPAT = Path(__file__).resolve().parents[1] / "python" / "vramp" / "compat"
-BENCHMARKS = ("calls", "start-up", "weights", "files", "pytorch", "offload", "spill", "sleep", "comfyui", "traces")
+BENCHMARKS = (
+    "calls",
+    "start-up",
+    "weights",
+    "files",
+    "pytorch",
+    "offload",
+    "spill",
+    "sleep",
+    "comfyui",
+    "fullness",
+    "traces",
+)
 
 
 @dataclass
@@ -41,6 +53,8 @@ def jobs(benchmark: str, options: argparse.Namespace) -> Iterator[Job]:
             yield Job(name, [f"{benchmark}.py", name], ASYNC_BACKEND)
         if benchmark == "files":
             yield Job("vramp, ring only", ["files.py", "vramp"], ASYNC_BACKEND | {"VRAMP_MAX_LOCKED": "0"})
+    elif benchmark == "fullness":
+        yield from (Job(name, ["fullness.py", name], {"VRAMP_EXPLAIN": "0"}) for name in ("driver", "vramp"))
     elif benchmark == "start-up":
         yield Job("vramp", ["start_up.py"])
     elif benchmark == "pytorch":

@@ -9,20 +9,36 @@ mod capi;
 /// cbindgen:ignore
 pub mod hooks;
 
-pub mod runtime;
-
-pub mod graph;
-
-pub mod weights;
+/// cbindgen:ignore
+pub mod process;
 
 /// cbindgen:ignore
-mod heap;
+pub mod api;
+
+/// cbindgen:ignore
+mod cuda;
+
+/// cbindgen:ignore
+mod device;
+
+pub mod report;
+
+pub mod clients;
+
+/// cbindgen:ignore
+pub mod residency;
+
+/// cbindgen:ignore
+mod timeline;
+
+/// cbindgen:ignore
+mod arena;
 
 /// cbindgen:ignore
 pub mod transfer;
 
 /// cbindgen:ignore
-mod arena;
+mod host_budget;
 
 /// cbindgen:ignore
 pub mod plan;
@@ -38,6 +54,9 @@ pub mod output;
 
 /// cbindgen:ignore
 pub mod settings;
+
+/// cbindgen:ignore
+mod poison;
 
 /// cbindgen:ignore
 mod sync;

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::lock_api;
 #[cfg(not(test))]
@@ -36,6 +36,15 @@ pub fn sleep(_: Duration) {
 pub fn allow_any_delay() {
     #[cfg(test)]
     yield_now();
+}
+
+/// Shuttle may hold a thread back for any length of time, so there a short limit never passes. A long one, which is
+/// there to break a deadlock, passes soon.
+pub fn has_passed(start: Instant, limit: Duration) -> bool {
+    #[cfg(not(test))]
+    return start.elapsed() > limit;
+    #[cfg(test)]
+    return limit > Duration::from_secs(1) && limit < Duration::MAX && start.elapsed() > Duration::from_millis(5);
 }
 
 pub fn wait_for_readers(lock: &RwLock<()>, patience: Duration) {

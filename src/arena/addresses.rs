@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use super::Holes;
+use super::holes::Holes;
 use crate::driver::{Driver, DriverResult, twice};
 use crate::size::GIB;
 

@@ -1,7 +1,7 @@
 //! How much of a device is really free, where the driver's figure misleads.
 
-use super::HostBudget;
 use crate::driver::{Driver, MemoryInfo, Ordinal, twice};
+use crate::host_budget::HostBudget;
 use crate::os::{Adapter, Allowance};
 
 pub enum Gauge {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 const SPAN: Duration = Duration::from_millis(150);
 const PAST_SPANS: usize = 4;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Limits {
     pub cap: Option<usize>,
     pub headroom: usize,
@@ -42,6 +42,8 @@ impl Swing {
 pub struct Ledger {
     pub total: usize,
     pub limits: Limits,
+    /// Set aside for driver calls that are under way.
+    pub promised: usize,
     held: usize,
     peak: usize,
     /// The estimate of what is held by other programs, and by this one around vramp.
@@ -55,11 +57,15 @@ pub struct Ledger {
 impl Ledger {
     pub fn new(total: usize, free: isize, limits: Limits, now: Instant) -> Self {
         let (foreign, swings) = (total.saturating_add_signed(-free), [Swing::at(0); _]);
-        Self { total, limits, held: 0, peak: 0, foreign, last_free_reading: free, swings, span_start: now }
+        Self { total, limits, promised: 0, held: 0, peak: 0, foreign, last_free_reading: free, swings, span_start: now }
     }
 
     pub fn held(&self) -> usize {
         self.held
+    }
+
+    pub fn committed(&self) -> usize {
+        self.held.saturating_add(self.promised)
     }
 
     pub fn foreign(&self) -> usize {
@@ -77,6 +83,11 @@ impl Ledger {
     /// The most that vramp could ever hold.
     pub fn budget(&self) -> usize {
         self.limits.cap.map_or(self.total, |cap| cap.min(self.total))
+    }
+
+    /// The most that vramp could hold beside what others hold now.
+    pub fn attainable(&self) -> usize {
+        self.budget().min(self.total.saturating_sub(self.foreign))
     }
 
     pub fn charge(&mut self, bytes: usize, now: Instant) {
@@ -130,7 +141,7 @@ impl Ledger {
     }
 
     pub fn room(&self) -> Room {
-        let under_cap = self.budget().cast_signed() - self.held.cast_signed();
+        let under_cap = self.budget().cast_signed().saturating_sub_unsigned(self.committed());
         let on_device = self.total.cast_signed() - (self.foreign + self.held).cast_signed();
         Room {
             // When the estimate and the driver disagree, the driver gets the chance to refuse.

@@ -5,7 +5,8 @@ use std::ffi::{CString, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::runtime::Runtime;
+use crate::poison;
+use crate::process::Process;
 
 /// The outcome of a call. The numbers never change, and later versions may add more.
 #[repr(C)]
@@ -38,9 +39,9 @@ pub enum vramp_error_t {
     VRAMP_ERROR_IN_CALLBACK = 13,
     /// A documented limit on size or nesting was passed.
     VRAMP_ERROR_LIMIT_EXCEEDED = 14,
-    /// Queued work or a callback did not finish in time.
+    /// A callback on another thread does not return, or queued work cannot be waited for, as during a capture.
     VRAMP_ERROR_TIMEOUT = 15,
-    /// A bug in vramp.
+    /// A bug in vramp. Every later call that needs a device fails with it too.
     VRAMP_ERROR_INTERNAL = 16,
     /// A file is missing, short, changed, replaced, unreadable or unwritable. The message has its name and the offset.
     VRAMP_ERROR_FILE = 17,
@@ -86,25 +87,23 @@ pub extern "C" fn vramp_last_error() -> *const c_char {
 
 /// Runs the body of an export, so that no panic leaves it and every failure leaves its message.
 #[inline]
-pub(super) fn guarded(body: impl FnOnce(&'static Runtime) -> Result<()>) -> vramp_error_t {
-    without_driver(|| {
-        let runtime = super::loading::instance()?;
-        let outcome = body(runtime);
-        runtime.report_drops();
+pub(super) fn guarded(body: impl FnOnce(&'static Process) -> Result<()>) -> vramp_error_t {
+    let outcome = poison::contain(|| {
+        let process = super::loading::instance()?;
+        let outcome = body(process);
+        process.listeners.report();
         outcome
-    })
+    });
+    outcome.flatten().map_or_else(remember, |()| vramp_error_t::VRAMP_OK)
 }
 
-/// Like `guarded`, for an export that needs no GPU.
+/// Like `guarded`, for an export that needs no GPU and changes no table.
 #[inline]
 pub(super) fn without_driver(body: impl FnOnce() -> Result<()>) -> vramp_error_t {
     match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => vramp_error_t::VRAMP_OK,
         Ok(Err(error)) => remember(error),
-        Err(panic) => {
-            let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-            remember(ErrorKind::Internal.because(format!("internal error: {}", text.unwrap_or("a panic"))))
-        }
+        Err(panic) => remember(poison::describe(&*panic)),
     }
 }
 

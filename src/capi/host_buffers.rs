@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use super::convert::{from_handle, required, to_handle};
 use super::errors::{guarded, vramp_error_t};
-use crate::runtime::HostBufferHandle;
+use crate::api::HostBufferHandle;
 
 /// Host memory that grows and shrinks at a fixed address, and whose parts can be page-locked.
 pub struct vramp_host_buffer_t;
@@ -22,10 +22,10 @@ pub unsafe extern "C" fn vramp_host_buffer_create(
     host_buffer: *mut *mut vramp_host_buffer_t,
     base: *mut *mut c_void,
 ) -> vramp_error_t {
-    guarded(|runtime| {
+    guarded(|process| {
         // SAFETY: the pointers are valid or null.
         let (buffer, base) = unsafe { (required(host_buffer, "host_buffer")?, required(base, "base")?) };
-        let (handle, address) = runtime.create_host_buffer(capacity, prewarm)?;
+        let (handle, address) = process.host_buffers.create(capacity, prewarm)?;
         buffer.write(to_handle(handle.0));
         base.write(std::ptr::with_exposed_provenance_mut(address));
         Ok(())
@@ -36,7 +36,7 @@ pub unsafe extern "C" fn vramp_host_buffer_create(
 /// locked and that begin at or past `size`. Unlock any others first.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_host_buffer_resize(host_buffer: *mut vramp_host_buffer_t, size: usize) -> vramp_error_t {
-    guarded(|runtime| runtime.resize_host_buffer(handle(host_buffer), size))
+    guarded(|process| process.host_buffers.resize(handle(host_buffer), size))
 }
 
 /// Page-locks a part for every device.
@@ -46,13 +46,13 @@ pub extern "C" fn vramp_host_buffer_lock(
     offset: usize,
     size: usize,
 ) -> vramp_error_t {
-    guarded(|runtime| runtime.lock_host_buffer(handle(host_buffer), offset, size))
+    guarded(|process| process.host_buffers.lock(handle(host_buffer), offset, size))
 }
 
 /// Unlocks the part that begins at `offset`, even if the program locked it itself. That waits for the whole device.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_host_buffer_unlock(host_buffer: *mut vramp_host_buffer_t, offset: usize) -> vramp_error_t {
-    guarded(|runtime| runtime.unlock_host_buffer(handle(host_buffer), offset))
+    guarded(|process| process.host_buffers.unlock(handle(host_buffer), offset))
 }
 
 /// Sets `*locked` to whether the range lies within one locked part, whoever locked it.
@@ -63,10 +63,10 @@ pub unsafe extern "C" fn vramp_host_buffer_is_locked(
     size: usize,
     locked: *mut bool,
 ) -> vramp_error_t {
-    guarded(|runtime| {
+    guarded(|process| {
         // SAFETY: the pointer is valid or null.
         let out = unsafe { required(locked, "locked") }?;
-        out.write(runtime.is_host_buffer_locked(handle(host_buffer), offset, size)?);
+        out.write(process.host_buffers.is_locked(handle(host_buffer), offset, size)?);
         Ok(())
     })
 }
@@ -74,5 +74,5 @@ pub unsafe extern "C" fn vramp_host_buffer_is_locked(
 /// Like shrinking to nothing, and the addresses go too.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_host_buffer_destroy(host_buffer: *mut vramp_host_buffer_t) -> vramp_error_t {
-    guarded(|runtime| runtime.destroy_host_buffer(handle(host_buffer)))
+    guarded(|process| process.host_buffers.destroy(handle(host_buffer)))
 }

@@ -7,8 +7,8 @@ use super::convert::{from_handle, required, to_handle};
 use super::errors::{guarded, vramp_error_t};
 use super::models::vramp_model_t;
 use super::regions::vramp_region_t;
+use crate::api::{Dropped, ListenerHandle};
 use crate::error::ErrorKind;
-use crate::runtime::{Dropped, ListenerHandle};
 
 /// A registered callback.
 pub struct vramp_listener_t;
@@ -33,7 +33,7 @@ pub unsafe extern "C" fn vramp_listener_create(
     user_data: *mut c_void,
     listener: *mut *mut vramp_listener_t,
 ) -> vramp_error_t {
-    guarded(|runtime| {
+    guarded(|process| {
         // SAFETY: the pointer is valid or null.
         let (out, user_data) = (unsafe { required(listener, "listener") }?, user_data.expose_provenance());
         let on_drop = on_drop.ok_or_else(|| ErrorKind::InvalidArgument.because("`on_drop` is null"))?;
@@ -46,7 +46,7 @@ pub unsafe extern "C" fn vramp_listener_create(
             // SAFETY: the caller promises a callback that any thread may run until the listener is destroyed.
             unsafe { on_drop(std::ptr::with_exposed_provenance_mut(user_data), drops.as_ptr(), drops.len()) };
         };
-        out.write(to_handle(runtime.add_listener(Box::new(callback))?.0));
+        out.write(to_handle(process.listeners.add(Box::new(callback))?.0));
         Ok(())
     })
 }
@@ -54,5 +54,5 @@ pub unsafe extern "C" fn vramp_listener_create(
 /// No call begins afterwards. It waits for those under way, unless it is called from a listener.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_listener_destroy(listener: *mut vramp_listener_t) -> vramp_error_t {
-    guarded(|runtime| runtime.remove_listener(ListenerHandle(from_handle(listener))))
+    guarded(|process| process.listeners.remove(ListenerHandle(from_handle(listener))))
 }

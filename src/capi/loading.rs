@@ -4,7 +4,7 @@ use std::panic::catch_unwind;
 use std::sync::LazyLock;
 
 use crate::error::{ErrorKind, Result};
-use crate::runtime::Runtime;
+use crate::process::Process;
 use crate::{hooks, os};
 
 fn is_first_copy() -> bool {
@@ -27,7 +27,7 @@ fn silence_panics() {
 
 /// The process's instance, unless another copy of the library has it.
 #[inline]
-pub(super) fn instance() -> Result<&'static Runtime> {
+pub(super) fn instance() -> Result<&'static Process> {
     if !is_first_copy() {
         let advice = format!("another copy of vramp is loaded; open it by its bare name, {}", os::VRAMP_LIBRARY);
         return Err(ErrorKind::Unsupported.because(advice));

@@ -11,11 +11,12 @@ use super::errors::{guarded, vramp_error_t};
 use super::plans::{read_order, vramp_estimate_t, vramp_weight_t};
 use super::regions::vramp_region_t;
 use super::transfers::destination;
+use crate::api::{ModelHandle, RegionHandle};
+use crate::clients::model::{MOST_WEIGHTS, ModelOptions, ModelStats};
 use crate::driver::{HostBytes, Ordinal};
 use crate::error::{ErrorKind, Result};
-use crate::runtime::{ModelHandle, RegionHandle, Runtime};
+use crate::process::Process;
 use crate::transfer::Source;
-use crate::weights::{MOST_WEIGHTS, ModelOptions, ModelStats};
 
 /// Read-only weights with sources. vramp keeps resident as many as fit, and streams the rest ahead of their use.
 pub struct vramp_model_t;
@@ -71,7 +72,7 @@ unsafe fn read_options(options: *const vramp_model_options_t) -> Result<ModelOpt
     Ok(ModelOptions { capacity: 0, budget: nonzero(budget), activation_bytes })
 }
 
-unsafe fn open(runtime: &Runtime, source: *const vramp_source_t, size: usize) -> Result<Source> {
+unsafe fn open(process: &Process, source: *const vramp_source_t, size: usize) -> Result<Source> {
     // SAFETY: the pointers are valid or null, zero is valid for every field, and the caller keeps the bytes valid.
     unsafe {
         let source = read_sized(source, "source")?;
@@ -80,15 +81,16 @@ unsafe fn open(runtime: &Runtime, source: *const vramp_source_t, size: usize) ->
         }
         let opened = match (source.host.is_null(), optional_text(source.path, "source->path")?) {
             (false, None) if source.host.addr().checked_add(size).is_some() => {
-                Ok(runtime.transfers().memory(HostBytes::new(source.host.cast(), size)))
+                Ok(process.copies.transfers().memory(HostBytes::new(source.host.cast(), size)))
             }
             (true, Some(path)) => {
-                runtime.transfers().file(Path::new(path), source.file_offset, size).map(Source::under_any_name)
+                process.copies.transfers().file(Path::new(path), source.file_offset, size).map(Source::under_any_name)
             }
             _ => Err(ErrorKind::InvalidArgument.because("`source` must have either a range of host memory or a path")),
         }?;
         let has = |flag| source.flags & flag != 0;
-        let opened = if has(VRAMP_SOURCE_COPY) && size > 0 { runtime.transfers().copy_of(&opened)? } else { opened };
+        let opened =
+            if has(VRAMP_SOURCE_COPY) && size > 0 { process.copies.transfers().copy_of(&opened)? } else { opened };
         Ok(if has(VRAMP_SOURCE_NEVER_LOCK) { opened.never_locked() } else { opened })
     }
 }
@@ -101,10 +103,10 @@ pub unsafe extern "C" fn vramp_model_create(
     options: *const vramp_model_options_t,
     model: *mut *mut vramp_model_t,
 ) -> vramp_error_t {
-    guarded(|runtime| {
+    guarded(|process| {
         // SAFETY: the pointers are valid or null.
         let (out, options) = unsafe { (required(model, "model")?, read_options(options)?) };
-        out.write(to_handle(runtime.create_model(Ordinal(device), ModelOptions { capacity, ..options })?.0));
+        out.write(to_handle(process.models.create(Ordinal(device), ModelOptions { capacity, ..options })?.0));
         Ok(())
     })
 }
@@ -119,10 +121,10 @@ pub unsafe extern "C" fn vramp_model_create_in_region(
     options: *const vramp_model_options_t,
     model: *mut *mut vramp_model_t,
 ) -> vramp_error_t {
-    guarded(|runtime| {
+    guarded(|process| {
         // SAFETY: the pointers are valid or null.
         let (out, options) = unsafe { (required(model, "model")?, read_options(options)?) };
-        out.write(to_handle(runtime.create_model_in(RegionHandle(from_handle(region)), options)?.0));
+        out.write(to_handle(process.models.create_in(RegionHandle(from_handle(region)), options)?.0));
         Ok(())
     })
 }
@@ -130,7 +132,7 @@ pub unsafe extern "C" fn vramp_model_create_in_region(
 /// Waits for the work that uses the model, then drops every weight, acquired or not, and lets go of the sources.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_model_destroy(model: *mut vramp_model_t) -> vramp_error_t {
-    guarded(|runtime| runtime.destroy_model(handle(model)))
+    guarded(|process| process.models.destroy(handle(model)))
 }
 
 /// Adds a weight at `offset` from the model's base, or at `VRAMP_ANY_OFFSET`, and loads nothing. Either output may be
@@ -145,8 +147,8 @@ pub unsafe extern "C" fn vramp_model_declare(
     address: *mut vramp_address_t,
 ) -> vramp_error_t {
     // SAFETY: the pointers are valid or null.
-    guarded(|runtime| unsafe {
-        let (id, start) = runtime.declare_weight(handle(model), &open(runtime, source, size)?, chosen(offset))?;
+    guarded(|process| unsafe {
+        let (id, start) = process.models.declare(handle(model), &open(process, source, size)?, chosen(offset))?;
         write_if_wanted(weight, id);
         write_if_wanted(address, start as u64);
         Ok(())
@@ -165,8 +167,8 @@ pub unsafe extern "C" fn vramp_model_redeclare(
     address: *mut vramp_address_t,
 ) -> vramp_error_t {
     // SAFETY: the pointers are valid or null.
-    guarded(|runtime| unsafe {
-        let start = runtime.redeclare_weight(handle(model), weight, &open(runtime, source, size)?, chosen(offset))?;
+    guarded(|process| unsafe {
+        let start = process.models.redeclare(handle(model), weight, &open(process, source, size)?, chosen(offset))?;
         write_if_wanted(address, start as u64);
         Ok(())
     })
@@ -176,7 +178,7 @@ pub unsafe extern "C" fn vramp_model_redeclare(
 /// addresses.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_model_undeclare(model: *mut vramp_model_t, weight: vramp_weight_t) -> vramp_error_t {
-    guarded(|runtime| runtime.undeclare_weight(handle(model), weight))
+    guarded(|process| process.models.undeclare(handle(model), weight))
 }
 
 /// Copies `size` bytes, from `offset` in a weight, out of its source and into host memory. It uses no device memory.
@@ -189,7 +191,7 @@ pub unsafe extern "C" fn vramp_model_read(
     to: *mut c_void,
 ) -> vramp_error_t {
     // SAFETY: the pointer is null or to that many writable bytes.
-    guarded(|runtime| runtime.read_weight(handle(model), weight, offset, unsafe { destination(to, size) }?))
+    guarded(|process| process.models.read(handle(model), weight, offset, unsafe { destination(to, size) }?))
 }
 
 /// Declares the steps of a pass. `weights` lists them one after another, and `step_sizes` says how many weights each
@@ -201,10 +203,10 @@ pub unsafe extern "C" fn vramp_model_set_order(
     step_sizes: *const usize,
     step_count: usize,
 ) -> vramp_error_t {
-    guarded(|runtime| {
+    guarded(|process| {
         // SAFETY: each pointer is null or to a list of the length given.
         let order = unsafe { read_order(weights, step_sizes, step_count) }?;
-        runtime.set_order(handle(model), order)
+        process.models.set_order(handle(model), order)
     })
 }
 
@@ -212,7 +214,7 @@ pub unsafe extern "C" fn vramp_model_set_order(
 /// `VRAMP_ERROR_OUT_OF_MEMORY`, and the message gives the smallest that would work.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_model_set_budget(model: *mut vramp_model_t, budget: usize) -> vramp_error_t {
-    guarded(|runtime| runtime.set_model_budget(handle(model), nonzero(budget)))
+    guarded(|process| process.models.set_budget(handle(model), nonzero(budget)))
 }
 
 /// Says whether the model would fit and how fast it would run, and loads nothing. `compute_seconds` is for a pass with
@@ -225,8 +227,8 @@ pub unsafe extern "C" fn vramp_model_estimate(
     link_bytes_per_second: f64,
     estimate: *mut vramp_estimate_t,
 ) -> vramp_error_t {
-    guarded(|runtime| {
-        let found = runtime.estimate(handle(model), nonzero(budget), compute_seconds, link_bytes_per_second)?;
+    guarded(|process| {
+        let found = process.models.estimate(handle(model), nonzero(budget), compute_seconds, link_bytes_per_second)?;
         // SAFETY: the pointer is valid or null.
         unsafe { write_sized(estimate, "estimate", &found.into()) }
     })
@@ -240,8 +242,8 @@ pub unsafe extern "C" fn vramp_model_load(
     most_bytes: usize,
     remaining: *mut usize,
 ) -> vramp_error_t {
-    guarded(|runtime| {
-        let left = runtime.load_model(handle(model), most_bytes)?;
+    guarded(|process| {
+        let left = process.models.load(handle(model), most_bytes)?;
         // SAFETY: the pointer is valid or null.
         unsafe { write_if_wanted(remaining, left) };
         Ok(())
@@ -258,9 +260,13 @@ pub unsafe extern "C" fn vramp_model_acquire(
     count: usize,
     stream: vramp_stream_t,
 ) -> vramp_error_t {
-    guarded(|runtime| {
+    guarded(|process| {
         // SAFETY: the pointer is null or to a list of that length.
-        runtime.acquire(handle(model), unsafe { list(weights, count, MOST_WEIGHTS, "weights") }?, to_stream(stream))
+        process.models.acquire(
+            handle(model),
+            unsafe { list(weights, count, MOST_WEIGHTS, "weights") }?,
+            to_stream(stream),
+        )
     })
 }
 
@@ -272,21 +278,25 @@ pub unsafe extern "C" fn vramp_model_release(
     count: usize,
     stream: vramp_stream_t,
 ) -> vramp_error_t {
-    guarded(|runtime| {
+    guarded(|process| {
         // SAFETY: the pointer is null or to a list of that length.
-        runtime.release(handle(model), unsafe { list(weights, count, MOST_WEIGHTS, "weights") }?, to_stream(stream))
+        process.models.release(
+            handle(model),
+            unsafe { list(weights, count, MOST_WEIGHTS, "weights") }?,
+            to_stream(stream),
+        )
     })
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vramp_model_stats(model: *mut vramp_model_t, stats: *mut ModelStats) -> vramp_error_t {
     // SAFETY: the pointer is valid or null.
-    guarded(|runtime| unsafe { write_sized(stats, "stats", &runtime.model_stats(handle(model))?) })
+    guarded(|process| unsafe { write_sized(stats, "stats", &process.models.stats(handle(model))?) })
 }
 
 /// Gives it a name for out-of-memory messages and traces: UTF-8, of 256 bytes at most. Do so before its first use.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vramp_model_set_name(model: *mut vramp_model_t, name: *const c_char) -> vramp_error_t {
     // SAFETY: the pointer is null or to a terminated string.
-    guarded(|runtime| runtime.name_model(handle(model), unsafe { super::convert::text(name, "name") }?))
+    guarded(|process| process.models.set_name(handle(model), unsafe { super::convert::text(name, "name") }?))
 }

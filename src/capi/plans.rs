@@ -2,10 +2,10 @@
 
 use super::convert::{list, read_sized, write_sized};
 use super::errors::{vramp_error_t, without_driver};
+use crate::clients::model::MOST_WEIGHTS;
 use crate::error::{ErrorKind, Result};
 use crate::plan::{self, Estimate, Order, Placement, Problem, SourceKind, Weight};
 use crate::size::Bytes;
-use crate::weights::MOST_WEIGHTS;
 
 /// A weight's number. Each model counts from zero, in the order of declaration.
 pub type vramp_weight_t = usize;

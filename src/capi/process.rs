@@ -6,7 +6,8 @@ use super::convert::{optional_text, read_sized, required, text, write_sized};
 use super::errors::{guarded, vramp_error_t, without_driver};
 use crate::driver::Ordinal;
 use crate::error::{ErrorKind, Result};
-use crate::runtime::{DeviceStats, Runtime};
+use crate::process::Process;
+use crate::report::DeviceStats;
 use crate::settings::{HEADROOM, MAX_HOST, MAX_VRAM};
 use crate::size::Size;
 
@@ -54,12 +55,12 @@ pub unsafe extern "C" fn vramp_parse_size(size: *const c_char, bytes: *mut usize
 /// first call to any function does, so make this one before the program allocates.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vramp_init(settings: *const vramp_settings_t) -> vramp_error_t {
-    guarded(|runtime| {
+    guarded(|process| {
         if settings.is_null() {
             return Ok(());
         }
         // SAFETY: the pointers are valid or null, and zero is valid for every field.
-        runtime.change_settings(&unsafe { changes_in(&read_sized(settings, "settings")?) }?)
+        process.change_settings(&unsafe { changes_in(&read_sized(settings, "settings")?) }?)
     })
 }
 
@@ -83,14 +84,14 @@ unsafe fn changes_in<'a>(given: &vramp_settings_t) -> Result<Vec<(&'a str, &'a s
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vramp_stats(device: c_int, stats: *mut DeviceStats) -> vramp_error_t {
     // SAFETY: the pointer is valid or null.
-    guarded(|runtime| unsafe { write_sized(stats, "stats", &runtime.stats(Ordinal(device))?) })
+    guarded(|process| unsafe { write_sized(stats, "stats", &process.stats(Ordinal(device))?) })
 }
 
 /// Returns all idle memory to the driver, on every device, after waiting for the frees that are still queued.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_trim() -> vramp_error_t {
-    guarded(|runtime| {
-        runtime.trim();
+    guarded(|process| {
+        process.trim();
         Ok(())
     })
 }
@@ -101,11 +102,11 @@ pub extern "C" fn vramp_trim() -> vramp_error_t {
 /// needs memory fails. After a failure, some devices may be asleep; call it again, or wake them.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_sleep() -> vramp_error_t {
-    guarded(Runtime::sleep)
+    guarded(Process::sleep)
 }
 
 /// Restores the memory at the same addresses. A device that has no room stays asleep, and the call can be repeated.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_wake() -> vramp_error_t {
-    guarded(Runtime::wake)
+    guarded(Process::wake)
 }

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use super::convert::{from_handle, read_sized, required, to_handle, vramp_stream_t, write_if_wanted, write_sized};
 use super::errors::{guarded, vramp_error_t};
+use crate::api::RegionHandle;
+use crate::clients::region::{PageState, RegionOptions, RegionStats};
 use crate::driver::{Ordinal, Stream};
 use crate::error::ErrorKind;
-use crate::runtime::RegionHandle;
-use crate::weights::{PageOutCallback, PageState, RegionOptions, RegionStats};
+use crate::residency::PageOutCallback;
 
 /// Reserved addresses for one model's weights, backed a page at a time.
 pub struct vramp_region_t;
@@ -61,7 +62,7 @@ pub unsafe extern "C" fn vramp_region_create(
     options: *const vramp_region_options_t,
     region: *mut *mut vramp_region_t,
 ) -> vramp_error_t {
-    guarded(|runtime| {
+    guarded(|process| {
         // SAFETY: the pointer is valid or null.
         let out = unsafe { required(region, "region") }?;
         let mut converted = RegionOptions { size, ..RegionOptions::default() };
@@ -85,7 +86,7 @@ pub unsafe extern "C" fn vramp_region_create(
                 })
             });
         }
-        out.write(to_handle(runtime.create_region(Ordinal(device), &converted)?.0));
+        out.write(to_handle(process.regions.create(Ordinal(device), &converted)?.0));
         Ok(())
     })
 }
@@ -93,7 +94,7 @@ pub unsafe extern "C" fn vramp_region_create(
 /// Waits for the work that uses the region, then drops every page, pinned or not, with no callback.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_region_destroy(region: *mut vramp_region_t) -> vramp_error_t {
-    guarded(|runtime| runtime.destroy_region(handle(region)))
+    guarded(|process| process.regions.destroy(handle(region)))
 }
 
 /// Backs and pins a range, evicting lower priorities if it must. Upload the weight unless the signature equals the
@@ -105,17 +106,17 @@ pub unsafe extern "C" fn vramp_region_fault(
     size: usize,
     signature: *mut vramp_signature_t,
 ) -> vramp_error_t {
-    guarded(|runtime| {
+    guarded(|process| {
         // SAFETY: the pointer is valid or null.
         let out = unsafe { required(signature, "signature") }?;
-        out.write(runtime.fault(handle(region), offset, size)?.unwrap_or(VRAMP_MISS));
+        out.write(process.regions.fault(handle(region), offset, size)?.unwrap_or(VRAMP_MISS));
         Ok(())
     })
 }
 
 /// Drops the pin of one fault of exactly this range. Its work need only be queued, on the `stream_count` streams
-/// given. With none given, eviction waits for all the work queued on the device so far. If one is capturing, the
-/// pages stay resident for its CUDA graph until `vramp_region_evict` takes them.
+/// given. With none given, eviction waits for all the work queued on the device so far. If one is capturing, or
+/// none is given while any capture is open, the pages stay resident for its CUDA graph until `vramp_region_evict` takes them.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vramp_region_unpin(
     region: *mut vramp_region_t,
@@ -124,7 +125,7 @@ pub unsafe extern "C" fn vramp_region_unpin(
     streams: *const vramp_stream_t,
     stream_count: usize,
 ) -> vramp_error_t {
-    guarded(|runtime| {
+    guarded(|process| {
         let streams = match stream_count {
             0 => &[],
             _ if streams.is_null() => return Err(ErrorKind::InvalidArgument.because("`streams` is null")),
@@ -136,38 +137,38 @@ pub unsafe extern "C" fn vramp_region_unpin(
                 );
             }
         };
-        runtime.unpin(handle(region), offset, size, streams)
+        process.regions.unpin(handle(region), offset, size, streams)
     })
 }
 
 /// Changes the signature of a range and of those that share its pages, as after an upload that failed half-way.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_region_invalidate(region: *mut vramp_region_t, offset: usize, size: usize) -> vramp_error_t {
-    guarded(|runtime| runtime.invalidate(handle(region), offset, size))
+    guarded(|process| process.regions.invalidate(handle(region), offset, size))
 }
 
 /// Makes the region the last to be evicted, and lifts its watermark. Call it when a model's turn comes.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_region_prioritize(region: *mut vramp_region_t) -> vramp_error_t {
-    guarded(|runtime| runtime.prioritize(handle(region)))
+    guarded(|process| process.regions.prioritize(handle(region)))
 }
 
 /// Makes the region the first to be evicted.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_region_deprioritize(region: *mut vramp_region_t) -> vramp_error_t {
-    guarded(|runtime| runtime.deprioritize(handle(region)))
+    guarded(|process| process.regions.deprioritize(handle(region)))
 }
 
 /// Sets the offset above which faults miss, rounded up to a page, and evicts the unpinned pages above it.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_region_set_watermark(region: *mut vramp_region_t, offset: usize) -> vramp_error_t {
-    guarded(|runtime| runtime.set_watermark(handle(region), offset))
+    guarded(|process| process.regions.set_watermark(handle(region), offset))
 }
 
 /// Sets the offset below which pressure evicts nothing, rounded up to a page.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_region_set_floor(region: *mut vramp_region_t, offset: usize) -> vramp_error_t {
-    guarded(|runtime| runtime.set_floor(handle(region), offset))
+    guarded(|process| process.regions.set_floor(handle(region), offset))
 }
 
 /// Evicts at least `bytes` from the region's top, as far as pins and the floor allow. `evicted` may be null.
@@ -178,13 +179,15 @@ pub unsafe extern "C" fn vramp_region_evict(
     evicted: *mut usize,
 ) -> vramp_error_t {
     // SAFETY: the pointer is valid or null.
-    guarded(|runtime| runtime.evict(handle(region), bytes).map(|bytes| unsafe { write_if_wanted(evicted, bytes) }))
+    guarded(|process| {
+        process.regions.evict(handle(region), bytes).map(|bytes| unsafe { write_if_wanted(evicted, bytes) })
+    })
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vramp_region_stats(region: *mut vramp_region_t, stats: *mut RegionStats) -> vramp_error_t {
     // SAFETY: the pointer is valid or null.
-    guarded(|runtime| unsafe { write_sized(stats, "stats", &runtime.region_stats(handle(region))?) })
+    guarded(|process| unsafe { write_sized(stats, "stats", &process.regions.stats(handle(region))?) })
 }
 
 /// Writes the `VRAMP_PAGE_` flags of each of the region's first `count` pages. Entries past its end are left alone.
@@ -194,8 +197,8 @@ pub unsafe extern "C" fn vramp_region_pages(
     flags: *mut u8,
     count: usize,
 ) -> vramp_error_t {
-    guarded(|runtime| {
-        for (index, state) in runtime.page_states(handle(region), count)?.into_iter().enumerate() {
+    guarded(|process| {
+        for (index, state) in process.regions.page_states(handle(region), count)?.into_iter().enumerate() {
             // SAFETY: the caller's array is null or has `count` entries, and a null one stops at the first.
             unsafe { required(flags.wrapping_add(index), "flags") }?.write(match state {
                 PageState::Absent => 0,
@@ -211,5 +214,5 @@ pub unsafe extern "C" fn vramp_region_pages(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vramp_region_set_name(region: *mut vramp_region_t, name: *const c_char) -> vramp_error_t {
     // SAFETY: the pointer is null or to a terminated string.
-    guarded(|runtime| runtime.name_region(handle(region), unsafe { super::convert::text(name, "name") }?))
+    guarded(|process| process.regions.set_name(handle(region), unsafe { super::convert::text(name, "name") }?))
 }

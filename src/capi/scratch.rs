@@ -4,8 +4,8 @@ use std::ffi::c_int;
 
 use super::convert::{from_handle, required, to_handle, vramp_address_t, write_if_wanted};
 use super::errors::{guarded, vramp_error_t};
+use crate::api::ScratchHandle;
 use crate::driver::Ordinal;
-use crate::runtime::ScratchHandle;
 
 /// A buffer that grows in place and is never evicted.
 pub struct vramp_scratch_t;
@@ -18,10 +18,10 @@ pub unsafe extern "C" fn vramp_scratch_create(
     scratch: *mut *mut vramp_scratch_t,
     base: *mut vramp_address_t,
 ) -> vramp_error_t {
-    guarded(|runtime| {
+    guarded(|process| {
         // SAFETY: the pointers are valid or null.
         let (scratch, base) = unsafe { (required(scratch, "scratch")?, required(base, "base")?) };
-        let (handle, address) = runtime.create_scratch(Ordinal(device), capacity)?;
+        let (handle, address) = process.scratch.create(Ordinal(device), capacity)?;
         scratch.write(to_handle(handle.0));
         base.write(address as u64);
         Ok(())
@@ -35,8 +35,8 @@ pub unsafe extern "C" fn vramp_scratch_grow(
     size: usize,
     backed: *mut usize,
 ) -> vramp_error_t {
-    guarded(|runtime| {
-        let bytes = runtime.grow_scratch(ScratchHandle(from_handle(scratch)), size)?;
+    guarded(|process| {
+        let bytes = process.scratch.grow(ScratchHandle(from_handle(scratch)), size)?;
         // SAFETY: the pointer is valid or null.
         unsafe { write_if_wanted(backed, bytes) };
         Ok(())
@@ -46,5 +46,5 @@ pub unsafe extern "C" fn vramp_scratch_grow(
 /// Waits for the work queued on the device so far, then gives the memory back.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_scratch_destroy(scratch: *mut vramp_scratch_t) -> vramp_error_t {
-    guarded(|runtime| runtime.destroy_scratch(ScratchHandle(from_handle(scratch))))
+    guarded(|process| process.scratch.destroy(ScratchHandle(from_handle(scratch))))
 }

@@ -5,9 +5,9 @@ use std::path::Path;
 
 use super::convert::{self, from_handle, required, to_handle, vramp_address_t, vramp_stream_t, write_if_wanted};
 use super::errors::{guarded, vramp_error_t};
+use crate::api::FileHandle;
 use crate::driver::HostBytes;
 use crate::error::{ErrorKind, Result};
-use crate::runtime::FileHandle;
 use crate::transfer::FilePlace;
 
 /// A file that is open for uploads to any device. Threads may share it.
@@ -57,11 +57,11 @@ pub unsafe extern "C" fn vramp_upload(
     size: usize,
     stream: vramp_stream_t,
 ) -> vramp_error_t {
-    guarded(|runtime| {
+    guarded(|process| {
         check_host_range(from, size, "from")?;
         // SAFETY: the caller's bytes are valid during the call, and nothing made from them outlives it.
         let bytes = unsafe { HostBytes::new(from.cast(), size) };
-        runtime.upload(device_address(to), bytes, convert::stream(stream))
+        process.copies.upload(device_address(to), bytes, convert::stream(stream))
     })
 }
 
@@ -73,9 +73,9 @@ pub unsafe extern "C" fn vramp_download(
     size: usize,
     stream: vramp_stream_t,
 ) -> vramp_error_t {
-    guarded(|runtime| {
+    guarded(|process| {
         // SAFETY: the caller's bytes are valid for writing during the call.
-        runtime.download(unsafe { destination(to, size) }?, device_address(from), convert::stream(stream))
+        process.copies.download(unsafe { destination(to, size) }?, device_address(from), convert::stream(stream))
     })
 }
 
@@ -89,10 +89,10 @@ pub unsafe extern "C" fn vramp_download_to_file(
     size: usize,
     stream: vramp_stream_t,
 ) -> vramp_error_t {
-    guarded(|runtime| {
+    guarded(|process| {
         // SAFETY: the pointer is valid or null.
         let path = unsafe { file_path(path) }?;
-        runtime.download_to_file(path, offset, device_address(from), size, convert::stream(stream))
+        process.copies.download_to_file(path, offset, device_address(from), size, convert::stream(stream))
     })
 }
 
@@ -105,11 +105,11 @@ pub unsafe extern "C" fn vramp_compare(
     stream: vramp_stream_t,
     equal: *mut bool,
 ) -> vramp_error_t {
-    guarded(|runtime| {
+    guarded(|process| {
         check_host_range(host, size, "host")?;
         // SAFETY: the output is valid or null, and the caller's bytes are valid during the call.
         let (out, bytes) = unsafe { (required(equal, "equal")?, HostBytes::new(host.cast(), size)) };
-        out.write(runtime.compare(device_address(address), bytes.as_slice(), convert::stream(stream))?);
+        out.write(process.copies.compare(device_address(address), bytes.as_slice(), convert::stream(stream))?);
         Ok(())
     })
 }
@@ -122,9 +122,12 @@ pub unsafe extern "C" fn vramp_descriptor_read(
     size: usize,
     to: *mut c_void,
 ) -> vramp_error_t {
-    guarded(|runtime| {
+    guarded(|process| {
         // SAFETY: the caller's bytes are valid for writing during the call.
-        runtime.transfers().read(unsafe { destination(to, size) }?, &FilePlace::to_read(descriptor, offset, size)?)
+        process
+            .copies
+            .transfers()
+            .read(unsafe { destination(to, size) }?, &FilePlace::to_read(descriptor, offset, size)?)
     })
 }
 
@@ -153,9 +156,9 @@ pub extern "C" fn vramp_descriptor_upload(
     to: vramp_address_t,
     stream: vramp_stream_t,
 ) -> vramp_error_t {
-    guarded(|runtime| {
+    guarded(|process| {
         let place = FilePlace::to_read(descriptor, offset, size)?;
-        runtime.upload_from(device_address(to), &place, size, convert::stream(stream))
+        process.copies.upload_from(device_address(to), &place, size, convert::stream(stream))
     })
 }
 
@@ -168,15 +171,17 @@ pub extern "C" fn vramp_descriptor_download(
     from: vramp_address_t,
     stream: vramp_stream_t,
 ) -> vramp_error_t {
-    guarded(|runtime| runtime.download_to(descriptor, offset, device_address(from), size, convert::stream(stream)))
+    guarded(|process| {
+        process.copies.download_to(descriptor, offset, device_address(from), size, convert::stream(stream))
+    })
 }
 
 /// Frees the ring of page-locked slots, which waits for the whole device. They come back on demand. During a capture
 /// it does nothing.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_release_staging() -> vramp_error_t {
-    guarded(|runtime| {
-        runtime.transfers().release_staging();
+    guarded(|process| {
+        process.copies.transfers().release_staging();
         Ok(())
     })
 }
@@ -188,10 +193,10 @@ pub unsafe extern "C" fn vramp_file_open(
     file: *mut *mut vramp_file_t,
     size: *mut u64,
 ) -> vramp_error_t {
-    guarded(|runtime| {
+    guarded(|process| {
         // SAFETY: the pointers are valid or null.
         let (path, file) = unsafe { (file_path(path)?, required(file, "file")?) };
-        let (handle, length) = runtime.open_file(path)?;
+        let (handle, length) = process.copies.open_file(path)?;
         file.write(to_handle(handle.0));
         // SAFETY: the pointer is valid or null.
         unsafe { write_if_wanted(size, length as u64) };
@@ -212,19 +217,19 @@ pub extern "C" fn vramp_file_upload(
     stream: vramp_stream_t,
 ) -> vramp_error_t {
     let file = FileHandle(from_handle(file));
-    guarded(|runtime| runtime.upload_file(file, offset, size, device_address(to), convert::stream(stream)))
+    guarded(|process| process.copies.upload_file(file, offset, size, device_address(to), convert::stream(stream)))
 }
 
 /// Fails if the file has been cut short, changed, replaced or deleted since it was opened. Each upload checks that
 /// too, but a queued copy reads the file later: call this once the copies are done to cover that time.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_file_verify(file: *mut vramp_file_t) -> vramp_error_t {
-    guarded(|runtime| runtime.verify_file(FileHandle(from_handle(file))))
+    guarded(|process| process.copies.verify_file(FileHandle(from_handle(file))))
 }
 
 /// Closes the file. Queued copies are unharmed. If pages of it are locked and nothing else has it open, this waits for
 /// all the work on the device; during a capture, the call that ends the capture does.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_file_close(file: *mut vramp_file_t) -> vramp_error_t {
-    guarded(|runtime| runtime.close_file(FileHandle(from_handle(file))))
+    guarded(|process| process.copies.close_file(FileHandle(from_handle(file))))
 }

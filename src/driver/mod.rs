@@ -15,6 +15,7 @@ pub mod nvml;
 mod pointers;
 mod pools;
 pub mod shapes;
+mod stream_key;
 mod streams;
 pub mod table;
 
@@ -25,7 +26,8 @@ pub use copies::StagingBuffer;
 pub use host::{AppendOnlyBuffer, HostBytes, HostRange, SharedMemory};
 pub use memory::{Grant, IpcHandle, Location, MemoryInfo, PageFeatures};
 pub use pointers::PointerAttribute;
-pub use pools::PoolAttribute;
+pub use pools::{PoolAttribute, PoolPolicy, PoolProperties};
+pub use stream_key::StreamKey;
 pub use streams::CaptureStatus;
 
 use crate::os::Library;

@@ -1,6 +1,6 @@
 //! The driver's own memory pools.
 
-use cudarc::driver::sys::CUmemPool_attribute;
+use cudarc::driver::sys::{CUmemAllocationType, CUmemPool_attribute};
 
 use super::table::call;
 use super::{Driver, DriverResult, Grant, Location, Ordinal, Pool, Stream, twice};
@@ -21,7 +21,47 @@ impl PoolAttribute {
     }
 }
 
+/// The first fields of `CUmemPoolProps`.
+#[repr(C)]
+pub struct PoolProperties {
+    allocation_type: u32,
+    _handle_types: u32,
+    location: Location,
+}
+
+impl PoolProperties {
+    /// `None` for host and managed memory.
+    pub fn device(&self) -> Option<Ordinal> {
+        let is_pinned = self.allocation_type == CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED as u32;
+        self.location.device().filter(|_| is_pinned)
+    }
+}
+
+/// What the program has asked of a pool.
+#[derive(Clone, Copy, Default)]
+pub struct PoolPolicy {
+    /// Freed memory beyond this much goes back to the device.
+    pub release_threshold: usize,
+    /// A stream may be made to wait for another's free.
+    pub allows_waits: bool,
+}
+
 impl Driver {
+    pub fn pool_policy(&self, pool: Pool) -> DriverResult<PoolPolicy> {
+        use CUmemPool_attribute::{
+            CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES,
+        };
+        let read = |attribute: CUmemPool_attribute| {
+            let mut value = 0usize;
+            // SAFETY: no attribute is wider than the live local. A narrower one fills its low bytes.
+            unsafe { call!(self.table.pool_get, pool, attribute as u32, (&raw mut value).cast()) }.map(|()| value)
+        };
+        Ok(PoolPolicy {
+            release_threshold: read(CU_MEMPOOL_ATTR_RELEASE_THRESHOLD)?,
+            allows_waits: read(CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES)? != 0,
+        })
+    }
+
     pub fn current_pool(&self, device: Ordinal) -> DriverResult<Pool> {
         let mut pool = Pool::default();
         // SAFETY: the output is a live local.

@@ -165,6 +165,7 @@ entry_points! {
     current_pool = "cuDeviceGetMemPool" | "hipDeviceGetMemPool"(*mut Pool, Ordinal);
     set_current_pool = "cuDeviceSetMemPool" | "hipDeviceSetMemPool"(Ordinal, Pool);
     set_location_pool = "cuMemSetMemPool"(*mut Location, u32, Pool);
+    pool_create = "cuMemPoolCreate"(*mut Pool, *const super::PoolProperties);
     pool_destroy = "cuMemPoolDestroy" | "hipMemPoolDestroy"(Pool);
     pool_get_access = "cuMemPoolGetAccess" | "hipMemPoolGetAccess"(*mut u32, Pool, *const Location);
     pool_set_access = "cuMemPoolSetAccess" | "hipMemPoolSetAccess"(Pool, *const Grant, usize);

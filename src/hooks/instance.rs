@@ -1,6 +1,5 @@
 //! The life of the process's one instance: its settings, its thread, fork and exit.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
 
@@ -8,14 +7,14 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use crate::driver::Driver;
-use crate::os;
-use crate::runtime::Runtime;
+use crate::process::Process;
 use crate::settings::Settings;
+use crate::{os, poison};
 
 /// Set before the first hook is turned on, and again in a forked child. No instance is ever freed.
-static RUNTIME: AtomicPtr<Runtime> = AtomicPtr::new(std::ptr::null_mut());
+static PROCESS: AtomicPtr<Process> = AtomicPtr::new(std::ptr::null_mut());
 /// A child made without the fork handlers inherits the exit handler, but the statistics are not its own.
-static ATTACHED_PROCESS: AtomicU32 = AtomicU32::new(0);
+static ATTACHED_ID: AtomicU32 = AtomicU32::new(0);
 
 /// Read as vramp is loaded, since the program may change its environment before it loads a driver.
 pub static FIRST_SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
@@ -28,7 +27,7 @@ pub static FIRST_SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
 
 /// Makes a new instance. It neither initialises CUDA nor prints.
 pub fn start(driver: Driver) {
-    install_runtime(Runtime::new(os::keep(driver), FIRST_SETTINGS.clone()).watched_by(start_watching));
+    install(Process::new(os::keep(driver), FIRST_SETTINGS.clone(), start_watching));
     #[cfg(windows)]
     super::processes::follow_exit();
 }
@@ -40,40 +39,41 @@ fn start_logging(targets: Targets) {
 
 fn start_watching() {
     extern "C" fn stop() {
-        let _ = catch_unwind(|| runtime().stop_watching());
+        let _ = poison::contain(|| process().watch.stop());
     }
     // Registered after the driver's own handlers, so that it runs before them.
     os::at_exit(stop);
-    if let Err(error) = os::spawn_background("vramp-watch", || _ = catch_unwind(|| runtime().keep_watch())) {
+    if let Err(error) = os::spawn_background("vramp-watch", || _ = poison::contain(|| process().watch.keep())) {
         tracing::warn!(%error, "cannot start a thread; memory is given back only during calls");
     }
 }
 
-fn install_runtime(runtime: Runtime) {
-    RUNTIME.store(os::keep(runtime), Ordering::Release);
-    ATTACHED_PROCESS.store(std::process::id(), Ordering::Relaxed);
+fn install(process: Process) {
+    PROCESS.store(os::keep(process), Ordering::Release);
+    ATTACHED_ID.store(std::process::id(), Ordering::Relaxed);
 }
 
 extern "C" fn on_fork() {
+    poison::clear();
     let Some(parents) = started() else { return };
     // SAFETY: this is the child, and the parent's instance is never used here again.
-    parents.ipc_server().into_iter().for_each(|server| unsafe { server.close_inherited() });
-    let _ = catch_unwind(AssertUnwindSafe(|| install_runtime(parents.for_child())));
+    parents.ipc.server().into_iter().for_each(|server| unsafe { server.close_inherited() });
+    let _ = poison::contain(|| install(parents.for_child()));
 }
 
 extern "C" fn on_exit() {
-    if ATTACHED_PROCESS.load(Ordering::Relaxed) == std::process::id() {
-        let _ = catch_unwind(|| runtime().finish());
+    if ATTACHED_ID.load(Ordering::Relaxed) == std::process::id() {
+        let _ = poison::contain(|| process().finish());
     }
 }
 
 #[inline]
-pub fn started() -> Option<&'static Runtime> {
+pub fn started() -> Option<&'static Process> {
     // SAFETY: the pointer is null or to a leaked box.
-    unsafe { RUNTIME.load(Ordering::Acquire).as_ref() }
+    unsafe { PROCESS.load(Ordering::Acquire).as_ref() }
 }
 
 #[inline]
-pub fn runtime() -> &'static Runtime {
-    started().expect("the runtime is made before any hook is turned on")
+pub fn process() -> &'static Process {
+    started().expect("the instance is made before any hook is turned on")
 }

@@ -5,6 +5,7 @@ use std::sync::OnceLock;
 
 use super::instance::{self, FIRST_SETTINGS};
 use super::patch::Hook;
+use crate::cuda;
 use crate::driver::nvml::{Card, Memory, MemoryV2, Nvml};
 use crate::driver::table::invoke;
 use crate::driver::{Backend, Code, MemoryInfo};
@@ -23,8 +24,10 @@ pub fn hooks(library: Library) -> Vec<Hook<'static>> {
 /// Gives the figures to show, unless they are NVML's own.
 fn corrected(nvml: &Nvml, card: Card, actual: MemoryInfo) -> Option<MemoryInfo> {
     let correct = || match instance::started() {
-        Some(runtime) if runtime.driver().backend == Backend::Hip => None,
-        Some(runtime) => Some(runtime.memory_of(nvml.ordinal(card, Some(runtime.driver()))?, actual)),
+        Some(process) if process.driver().backend == Backend::Hip => None,
+        Some(process) => {
+            Some(cuda::memory_info::of_device(&process.devices, nvml.ordinal(card, Some(process.driver()))?, actual))
+        }
         None => Some(actual.within(FIRST_SETTINGS.cap(nvml.ordinal(card, None)?.0.try_into().ok()?, actual.total))),
     };
     catch_unwind(correct).ok().flatten().filter(|shown| *shown != actual)

@@ -2,10 +2,10 @@
 
 use cudarc::driver::sys::CUmemAllocationProp;
 
-use super::{guarded, reply};
+use super::reply::{guarded, reply};
+use crate::cuda::Answer;
 use crate::driver::table::{call, invoke};
 use crate::driver::{Code, Location, MemoryHandle};
-use crate::runtime::Answer;
 
 pub unsafe extern "C" fn create(
     out: *mut MemoryHandle,
@@ -13,8 +13,8 @@ pub unsafe extern "C" fn create(
     kind: *const CUmemAllocationProp,
     flags: u64,
 ) -> Code {
-    guarded(|runtime| {
-        let entry = &runtime.driver().table.create;
+    guarded(|process| {
+        let entry = &process.driver().table.create;
         let from_driver = || {
             let mut handle = MemoryHandle::default();
             // SAFETY: the output is a live local, and the other arguments are the caller's.
@@ -25,22 +25,22 @@ pub unsafe extern "C" fn create(
         let device = device.filter(|_| !out.is_null() && flags == 0);
         // HIP makes the page on the current device, whatever the properties say.
         let device =
-            if runtime.driver().is_hip() { device.and(runtime.driver().current_device().ok()) } else { device };
-        let answer = device.map_or(Answer::Forward, |device| runtime.create_page(device, size, &from_driver));
+            if process.driver().is_hip() { device.and(process.driver().current_device().ok()) } else { device };
+        let answer = device.map_or(Answer::Forward, |device| process.program_pages.create(device, size, &from_driver));
         // SAFETY: the caller gives a writable output, and a null one is forwarded with its other arguments.
         unsafe { reply(answer, |handle| out.write(handle), || invoke!(entry, out, size, kind, flags)) }
     })
 }
 
 pub unsafe extern "C" fn retain(out: *mut MemoryHandle, address: usize) -> Code {
-    guarded(|runtime| {
-        let entry = &runtime.driver().table.retain_handle;
+    guarded(|process| {
+        let entry = &process.driver().table.retain_handle;
         let from_driver = || {
             let mut handle = MemoryHandle::default();
             // SAFETY: the output is a live local.
             unsafe { call!(entry, &mut handle, address) }.map(|()| handle)
         };
-        let answer = if out.is_null() { Answer::Forward } else { runtime.retain_page(address, from_driver) };
+        let answer = if out.is_null() { Answer::Forward } else { process.program_pages.retain(address, from_driver) };
         // SAFETY: the caller gives a writable output, and a null one is forwarded with its other argument.
         unsafe { reply(answer, |handle| out.write(handle), || invoke!(entry, out, address)) }
     })
@@ -48,20 +48,22 @@ pub unsafe extern "C" fn retain(out: *mut MemoryHandle, address: usize) -> Code 
 
 pub extern "C" fn release(handle: MemoryHandle) -> Code {
     // SAFETY: the argument is the caller's.
-    guarded(|runtime| runtime.release_page(handle, || unsafe { invoke!(runtime.driver().table.release, handle) }))
+    guarded(|process| {
+        process.program_pages.release(handle, || unsafe { invoke!(process.driver().table.release, handle) })
+    })
 }
 
 pub extern "C" fn map(address: usize, size: usize, offset: usize, handle: MemoryHandle, flags: u64) -> Code {
-    guarded(|runtime| {
+    guarded(|process| {
         // SAFETY: the arguments are the caller's.
-        let map = || unsafe { invoke!(runtime.driver().table.map, address, size, offset, handle, flags) };
-        runtime.map_page(address, handle, map)
+        let map = || unsafe { invoke!(process.driver().table.map, address, size, offset, handle, flags) };
+        process.program_pages.map(address, handle, map)
     })
 }
 
 pub extern "C" fn unmap(address: usize, size: usize) -> Code {
-    guarded(|runtime| {
+    guarded(|process| {
         // SAFETY: the arguments are the caller's.
-        runtime.unmap_pages(address, size, || unsafe { invoke!(runtime.driver().table.unmap, address, size) })
+        process.program_pages.unmap(address, size, || unsafe { invoke!(process.driver().table.unmap, address, size) })
     })
 }

@@ -2,10 +2,11 @@
 
 use std::ffi::c_void;
 
-use super::guarded;
+use super::reply::guarded;
+use crate::cuda;
+use crate::cuda::pointers::{Pointer, PointerFacts, PointerKind};
 use crate::driver::table::invoke;
 use crate::driver::{Code, Driver, PointerAttribute as Attribute};
-use crate::runtime::{Pointer, PointerFacts, PointerKind};
 
 /// Asked about in place of a dead pointer, so that the driver gives its own answer for an unknown one.
 const NOWHERE: usize = 4096;
@@ -52,17 +53,17 @@ impl Pointer {
 }
 
 pub unsafe extern "C" fn get(out: *mut c_void, attribute: u32, address: usize) -> Code {
-    guarded(|runtime| {
-        let pointer = runtime.describe(address);
+    guarded(|process| {
+        let pointer = cuda::pointers::describe(&process.devices, address);
         // SAFETY: the caller gives an output for this attribute, and a null one is forwarded.
         unsafe {
-            match pointer.correction(runtime.driver(), Attribute(attribute), address).filter(|_| !out.is_null()) {
-                Some(value) => write(runtime.driver(), Attribute(attribute), value, out),
+            match pointer.correction(process.driver(), Attribute(attribute), address).filter(|_| !out.is_null()) {
+                Some(value) => write(process.driver(), Attribute(attribute), value, out),
                 None if Attribute(attribute) == Attribute::HOST_POINTER && matches!(pointer, Pointer::Live(_)) => {
                     return Code::INVALID_VALUE;
                 }
                 None => {
-                    return invoke!(runtime.driver().table.pointer_get, out, attribute, pointer.for_driver(address));
+                    return invoke!(process.driver().table.pointer_get, out, attribute, pointer.for_driver(address));
                 }
             }
         }
@@ -76,8 +77,9 @@ pub unsafe extern "C" fn get_several(
     outs: *const *mut c_void,
     address: usize,
 ) -> Code {
-    guarded(|runtime| {
-        let (pointer, entry) = (runtime.describe(address), &runtime.driver().table.pointer_get_several);
+    guarded(|process| {
+        let (pointer, entry) =
+            (cuda::pointers::describe(&process.devices, address), &process.driver().table.pointer_get_several);
         // SAFETY: the arguments are the caller's.
         let code = unsafe { invoke!(entry, count, attributes, outs, pointer.for_driver(address)) };
         if !code.succeeded() || matches!(pointer, Pointer::Foreign) {
@@ -92,9 +94,9 @@ pub unsafe extern "C" fn get_several(
                     _ if out.is_null() => None,
                     (Attribute::HOST_POINTER, Pointer::Live(_)) => Some(0),
                     (Attribute::HOST_POINTER, _) if out.cast::<usize>().read_unaligned() == NOWHERE => Some(address),
-                    _ => pointer.correction(runtime.driver(), attribute, address),
+                    _ => pointer.correction(process.driver(), attribute, address),
                 };
-                value.into_iter().for_each(|value| write(runtime.driver(), attribute, value, out));
+                value.into_iter().for_each(|value| write(process.driver(), attribute, value, out));
             }
         }
         code
@@ -102,28 +104,28 @@ pub unsafe extern "C" fn get_several(
 }
 
 pub unsafe extern "C" fn set(value: *const c_void, attribute: u32, address: usize) -> Code {
-    guarded(|runtime| match runtime.describe(address) {
+    guarded(|process| match cuda::pointers::describe(&process.devices, address) {
         Pointer::Live(_) if Attribute(attribute) == Attribute::SYNC_MEMOPS && !value.is_null() => {
-            let width = runtime.driver().attribute_width(Attribute::SYNC_MEMOPS).unwrap_or(0);
+            let width = process.driver().attribute_width(Attribute::SYNC_MEMOPS).unwrap_or(0);
             // SAFETY: the caller gives this attribute's value, which has that width.
             let bytes = unsafe { std::slice::from_raw_parts(value.cast::<u8>(), width) };
             // SAFETY: the arguments are the caller's.
-            let forward = || unsafe { invoke!(runtime.driver().table.pointer_set, value, attribute, address) };
-            runtime.set_sync_memops(address, bytes.iter().any(|byte| *byte != 0), forward)
+            let forward = || unsafe { invoke!(process.driver().table.pointer_set, value, attribute, address) };
+            cuda::pointers::set_sync_memops(&process.devices, address, bytes.iter().any(|byte| *byte != 0), forward)
         }
         // SAFETY: the arguments are the caller's.
         pointer => unsafe {
-            invoke!(runtime.driver().table.pointer_set, value, attribute, pointer.for_driver(address))
+            invoke!(process.driver().table.pointer_set, value, attribute, pointer.for_driver(address))
         },
     })
 }
 
 pub unsafe extern "C" fn address_range(base: *mut usize, size: *mut usize, address: usize) -> Code {
-    guarded(|runtime| {
-        let pointer = runtime.describe(address);
+    guarded(|process| {
+        let pointer = cuda::pointers::describe(&process.devices, address);
         // SAFETY: the arguments are the caller's, whose outputs are writable or null.
         unsafe {
-            let code = invoke!(runtime.driver().table.address_range, base, size, pointer.for_driver(address));
+            let code = invoke!(process.driver().table.address_range, base, size, pointer.for_driver(address));
             match pointer {
                 // The driver does not find a part of a region that has no page.
                 Pointer::Live(PointerFacts { range, .. }) if code.succeeded() || code == Code::NOT_FOUND => {

@@ -90,6 +90,22 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// Call once the program has started the driver. Each mistake is told once.
+    pub fn tell_of_mistakes(&mut self, device_count: impl Fn() -> Option<usize>) {
+        self.complaints.drain(..).for_each(crate::os::tell_user);
+        self.tell_of_absent_devices(device_count);
+    }
+
+    pub fn tell_of_absent_devices(&mut self, count: impl Fn() -> Option<usize>) {
+        for (setting, why) in self.drop_absent_devices(count) {
+            crate::os::tell_user(format_args!("a size in {} has no effect, as {why}", setting.label()));
+        }
+    }
+
+    pub fn cap(&self, ordinal: usize, total: usize) -> Option<usize> {
+        self.max_vram.for_device(ordinal).map(|size| size.of(total)).filter(|&cap| cap > 0)
+    }
+
     /// What the library reads. It prints nothing: a bad value is left out, and noted in `complaints`.
     pub fn from_environment() -> Self {
         let mut settings = Self::default();

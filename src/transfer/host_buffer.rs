@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use super::Transfers;
-use crate::arena::{HostBudget, HostCharge, HostUse};
 use crate::driver::{Context, HostRange, SharedMemory};
 use crate::error::{ErrorKind, Result};
+use crate::host_budget::{HostBudget, HostCharge, HostUse};
 use crate::os::memory::page_size;
 use crate::size::{Bytes, MIB};
 

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use crate::arena::{HostBudget, HostCharge, HostUse};
 use crate::driver::{Context, Driver, HostRange, twice};
+use crate::host_budget::{HostBudget, HostCharge, HostUse};
 use crate::os::Backing;
 use crate::size::Bytes;
 use crate::sync::{self, Mutex, RwLock};

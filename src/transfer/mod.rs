@@ -28,12 +28,12 @@ use serde_json::json;
 
 pub use host_buffer::HostBuffer;
 pub use place::FilePlace;
-pub use saved::SavedPages;
+pub use saved::{Saved, SavedPages};
 pub use source::Source;
 
-use crate::arena::{HostBudget, StreamKey};
-use crate::driver::{CaptureStatus, Context, Driver, HostBytes, Stream};
+use crate::driver::{CaptureStatus, Context, Driver, HostBytes, Stream, StreamKey};
 use crate::error::{ErrorKind, Result};
+use crate::host_budget::HostBudget;
 use crate::os::watch::Watcher;
 use crate::sync::Mutex;
 use crate::trace::Trace;

@@ -9,8 +9,8 @@ use smallvec::SmallVec;
 use super::file::OpenFile;
 use super::locker::{Locked, Locker};
 use super::locks::{Demand, Kind, Registration};
-use crate::arena::HostCharge;
 use crate::driver::{HostBytes, HostRange};
+use crate::host_budget::HostCharge;
 use crate::sync::RwLock;
 
 #[derive(Clone)]

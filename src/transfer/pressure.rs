@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use super::piece::Piece;
 use super::{Source, Transfers};
-use crate::arena::{HostCharge, HostShortage, HostUse};
 use crate::error::Result;
+use crate::host_budget::{HostCharge, HostShortage, HostUse};
 use crate::size::MIB;
 
 /// An NVMe drive. It stands in until enough has been read to tell.

@@ -5,8 +5,8 @@ use std::sync::Once;
 
 use rustc_hash::FxHashMap;
 
-use crate::arena::{HostBudget, HostCharge, HostUse, StreamKey};
-use crate::driver::{Context, Driver, DriverResult, Event, StagingBuffer};
+use crate::driver::{Context, Driver, DriverResult, Event, StagingBuffer, StreamKey};
+use crate::host_budget::{HostBudget, HostCharge, HostUse};
 use crate::size::MIB;
 use crate::sync::Mutex;
 

@@ -6,13 +6,26 @@ use std::sync::Arc;
 use super::Transfers;
 use super::host_buffer::{populate, reserve};
 use super::locks::{Demand, Kind, Registration};
-use crate::arena::{HostCharge, HostUse, Saved};
 use crate::driver::{Context, SharedMemory, Stream, twice};
 use crate::error::Result;
+use crate::host_budget::{HostCharge, HostUse};
 use crate::size::MIB;
 
 /// It is page-locked this much at a time.
 const PIECE: usize = 32 * MIB;
+
+/// A page's bytes: one of its addresses, and where they are saved.
+pub struct Saved {
+    pub addresses: Range<usize>,
+    pub offset: usize,
+}
+
+impl Saved {
+    /// The offset after the last of them.
+    pub fn end_of(pages: &[Self]) -> usize {
+        pages.iter().map(|page| page.offset + page.addresses.len()).max().unwrap_or(0)
+    }
+}
 
 /// What keeps a piece on the host's books.
 enum Held {

@@ -10,9 +10,9 @@ use rayon_core::Scope;
 
 use super::ring::{Ring, SLOT_SIZE, Slot};
 use super::workers::Workers;
-use crate::arena::{HostBudget, StreamKey};
-use crate::driver::{Context, Driver};
+use crate::driver::{Context, Driver, StreamKey};
 use crate::error::{ErrorKind, Result};
+use crate::host_budget::HostBudget;
 
 /// How many slots one transfer fills or empties at a time.
 const MOST_AT_ONCE: usize = 14;

@@ -31,7 +31,7 @@ fn an_allocation_beyond_the_budget_succeeds_as_on_the_bare_driver_but_not_beyond
         gpu.another_program_holds(3 * GIB);
         let blocks = [gpu.alloc_plain(2 * GIB), gpu.alloc(GIB)];
         assert_eq!((gpu.resident(region), gpu.books().driver_fallbacks), (0, 2));
-        gpu.configure(Some("3584M".parse().unwrap()), None);
+        gpu.change_settings(&[("max_vram", "3584M")]).unwrap();
         assert_eq!(gpu.cuda.alloc(GIB).unwrap_err().code, Code::OUT_OF_MEMORY);
         blocks.into_iter().for_each(|block| gpu.free(block));
         gpu.assert_nothing_is_left();

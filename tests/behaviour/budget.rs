@@ -17,13 +17,13 @@ fn the_cap_is_the_total_and_idle_memory_is_free_but_weights_are_not() {
 fn the_cap_holds_for_all_kinds_together_and_can_be_lowered() {
     Machine::capped(12 * GIB).simulate(|gpu| {
         let models = [gpu.region(10 * GIB), gpu.region(10 * GIB)];
-        let (scratch, _) = gpu.create_scratch(Ordinal(0), 3 * GIB).unwrap();
-        gpu.grow_scratch(scratch, 3 * GIB).unwrap();
+        let (scratch, _) = gpu.scratch.create(Ordinal(0), 3 * GIB).unwrap();
+        gpu.scratch.grow(scratch, 3 * GIB).unwrap();
         for cap in [12 * GIB, 8 * GIB] {
-            gpu.configure(Some(cap.to_string().parse().unwrap()), None);
+            gpu.change_settings(&[("max_vram", &cap.to_string())]).unwrap();
             assert!(gpu.sim().get("used_bytes:0") <= cap);
             for model in models.into_iter().cycle().take(4) {
-                gpu.prioritize(model).unwrap();
+                gpu.regions.prioritize(model).unwrap();
                 gpu.sweep(model);
                 assert_eq!(gpu.resident(model), cap - 3 * GIB);
             }

@@ -1,6 +1,6 @@
 //! CUDA graph capture, inside and beside a malloc graph.
 
-use vramp::graph::GraphOptions;
+use vramp::clients::graph::GraphOptions;
 
 use crate::support::*;
 
@@ -36,7 +36,7 @@ fn nothing_is_placed_on_a_captures_scratch_until_the_graph_is_reset() {
         }
         gpu.cuda.finish(gpu.stream).unwrap();
         gpu.cuda.destroy_graph(executable).unwrap();
-        gpu.reset_graph(graph).unwrap();
+        gpu.graphs.reset(graph).unwrap();
         gpu.assert_nothing_is_left();
     });
 }
@@ -104,7 +104,7 @@ fn a_captured_step_escapes(mode: &str) {
         });
         assert_eq!(addresses[1..], [addresses[1]; 3]);
         bystanders.into_iter().for_each(|block| gpu.free(block));
-        gpu.destroy_graph(graph).unwrap();
+        gpu.graphs.destroy(graph).unwrap();
         gpu.assert_nothing_is_left();
     });
 }
@@ -203,12 +203,12 @@ fn plain_frees_return_their_memory_while_another_thread_captures() {
 fn a_captured_weight_stays_through_pressure_until_the_program_evicts_it() {
     Machine::capped(128 * MIB).run(|gpu| {
         let model = gpu.loaded_region(64 * MIB);
-        gpu.fault(model, 0, MIB).unwrap().unwrap();
+        gpu.regions.fault(model, 0, MIB).unwrap().unwrap();
         let weight = gpu.fill(gpu.base(model), MIB, gpu.stream);
         let executable = gpu.capture(|| {
             gpu.check(weight, gpu.stream);
             gpu.free(gpu.alloc(4 * MIB));
-            gpu.unpin(model, 0, MIB, &[gpu.stream]).unwrap();
+            gpu.regions.unpin(model, 0, MIB, &[gpu.stream]).unwrap();
         });
         for _ in 0..100 {
             assert!(gpu.cuda.alloc(128 * MIB).is_err());
@@ -216,21 +216,21 @@ fn a_captured_weight_stays_through_pressure_until_the_program_evicts_it() {
             gpu.cuda.launch(executable, gpu.stream).unwrap();
         }
         gpu.cuda.finish(gpu.stream).unwrap();
-        assert_eq!((gpu.books().peak_held_bytes, gpu.evict(model, usize::MAX).unwrap()), (128 * MIB, 32 * MIB));
+        assert_eq!((gpu.books().peak_held_bytes, gpu.regions.evict(model, usize::MAX).unwrap()), (128 * MIB, 32 * MIB));
     });
 }
 
 #[test]
 fn serial_captures_share_their_scratch_and_not_their_results() {
     Machine::default().run(|gpu| {
-        let graph = gpu.create_graph(gpu.stream, GraphOptions { serial_captures: true, strict: false }).unwrap();
+        let graph = gpu.graphs.create(gpu.stream, GraphOptions { serial_captures: true, strict: false }).unwrap();
         let layer = || {
             gpu.scope(graph, "layer", || {
                 gpu.free(gpu.alloc(32 * MIB));
                 gpu.alloc(2 * MIB)
             })
         };
-        let (mut results, held) = (Vec::new(), || gpu.graph_stats(graph).unwrap().held_bytes);
+        let (mut results, held) = (Vec::new(), || gpu.graphs.stats(graph).unwrap().held_bytes);
         let executables = gpu.pass(graph, || {
             gpu.free(layer());
             [(); 6].map(|()| gpu.capture(|| results.push(layer())))
@@ -240,5 +240,20 @@ fn serial_captures_share_their_scratch_and_not_their_results() {
             gpu.cuda.launch(*executable, gpu.stream).unwrap();
         }
         results.into_iter().for_each(|result| gpu.free(result));
+    });
+}
+
+#[test]
+fn an_unpin_that_names_no_stream_during_a_capture_keeps_its_pages_for_the_graph() {
+    Machine::capped(256 * MIB).run(|gpu| {
+        let region = gpu.region(192 * MIB);
+        gpu.regions.fault(region, 0, 192 * MIB).unwrap().unwrap();
+        let weight = gpu.fill(gpu.base(region) + 191 * MIB, MIB, gpu.stream);
+        let graph = gpu.capture(|| {
+            gpu.check(weight, gpu.stream);
+            gpu.regions.unpin(region, 0, 192 * MIB, &[]).unwrap();
+        });
+        assert!(gpu.cuda.alloc(128 * MIB).is_err());
+        gpu.cuda.launch(graph, gpu.stream).unwrap();
     });
 }

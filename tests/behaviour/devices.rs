@@ -38,7 +38,7 @@ fn an_unused_device_gets_no_context() {
     Machine::with_devices(&[GIB; 2]).cuda().simulate(|gpu| {
         gpu.free(gpu.alloc(MIB));
         assert_eq!(gpu.stats(Ordinal(1)).unwrap().total_bytes, 0);
-        assert_eq!(gpu.create_scratch(Ordinal(1), MIB).unwrap_err().kind, ErrorKind::NoContext);
+        assert_eq!(gpu.scratch.create(Ordinal(1), MIB).unwrap_err().kind, ErrorKind::NoContext);
         assert_eq!(gpu.stats(Ordinal(2)).unwrap_err().kind, ErrorKind::InvalidArgument);
         gpu.trim();
         assert_eq!(gpu.sim().get("contexts"), 1);

@@ -1,7 +1,7 @@
 //! A driver that refuses, lags or runs out of addresses.
 
+use vramp::api::RegionHandle;
 use vramp::driver::PointerAttribute;
-use vramp::runtime::RegionHandle;
 
 use crate::support::*;
 
@@ -11,7 +11,7 @@ fn two_models(test: impl FnOnce(&Gpu, RegionHandle, RegionHandle)) {
         let (old, new) = (gpu.loaded_region(5 * GIB), gpu.region(13 * GIB));
         test(gpu, old, new);
         gpu.assert_books_balance();
-        [old, new].into_iter().for_each(|region| gpu.destroy_region(region).unwrap());
+        [old, new].into_iter().for_each(|region| gpu.regions.destroy(region).unwrap());
         gpu.assert_nothing_is_left();
     });
 }
@@ -54,13 +54,13 @@ fn a_scratch_buffer_made_ten_thousand_times_recycles_its_addresses() {
     Machine::default().knob("max_reservations", 14).simulate(|gpu| {
         let mut reservations = Vec::new();
         for round in 0..10_000 {
-            let (scratch, base) = gpu.create_scratch(Ordinal(0), 16 * GIB).unwrap();
-            gpu.grow_scratch(scratch, (1 + round % 40) * MIB).unwrap();
+            let (scratch, base) = gpu.scratch.create(Ordinal(0), 16 * GIB).unwrap();
+            gpu.scratch.grow(scratch, (1 + round % 40) * MIB).unwrap();
             gpu.check(gpu.fill(base, 4, gpu.stream), gpu.stream);
             if round % 100 == 0 {
-                gpu.destroy_region(gpu.loaded_region(GIB)).unwrap();
+                gpu.regions.destroy(gpu.loaded_region(GIB)).unwrap();
             }
-            gpu.destroy_scratch(scratch).unwrap();
+            gpu.scratch.destroy(scratch).unwrap();
             reservations.push(gpu.sim().get("reservations"));
         }
         assert_eq!(reservations.first(), reservations.last());
@@ -76,7 +76,7 @@ fn scarce_addresses_are_reserved_in_smaller_pieces() {
         let more = [KIB, 4 * MIB, 64 * MIB].map(|size| gpu.alloc(size));
         (0..5).for_each(|_| _ = gpu.loaded_region(2 * GIB));
         assert_eq!(gpu.books().driver_fallbacks, 0);
-        assert_eq!(gpu.create_scratch(Ordinal(0), 41 * GIB).unwrap_err().kind, ErrorKind::OutOfAddresses);
+        assert_eq!(gpu.scratch.create(Ordinal(0), 41 * GIB).unwrap_err().kind, ErrorKind::OutOfAddresses);
         blocks.into_iter().flatten().chain(more).for_each(|block| gpu.free(block));
     });
 }
@@ -87,8 +87,8 @@ fn where_mapping_is_refused_allocations_and_graphs_still_work() {
         let graph = gpu.graph();
         gpu.pass(graph, || gpu.free(gpu.alloc(4 * MIB)));
         gpu.free_plain(gpu.alloc_plain(4 * MIB));
-        assert_eq!((gpu.books().driver_allocations, gpu.graph_stats(graph).unwrap().heap_served), (2, 1));
-        let error = gpu.create_scratch(Ordinal(0), MIB).unwrap_err();
+        assert_eq!((gpu.books().driver_allocations, gpu.graphs.stats(graph).unwrap().heap_served), (2, 1));
+        let error = gpu.scratch.create(Ordinal(0), MIB).unwrap_err();
         assert!(error.kind == ErrorKind::Unsupported && error.message.contains("MemAddressReserve"), "{error}");
     });
 }
@@ -96,7 +96,7 @@ fn where_mapping_is_refused_allocations_and_graphs_still_work() {
 #[test]
 fn unused_reservations_make_way_for_a_larger_one() {
     Machine::default().cuda().knob("max_reserved_bytes", 4096 * GIB).simulate(|gpu| {
-        (1..=7).for_each(|halves| gpu.destroy_region(gpu.region(halves * 512 * GIB)).unwrap());
+        (1..=7).for_each(|halves| gpu.regions.destroy(gpu.region(halves * 512 * GIB)).unwrap());
         assert_eq!(gpu.books().address_bytes, gpu.sim().get("reserved_bytes"));
     });
 }

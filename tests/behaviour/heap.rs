@@ -84,13 +84,82 @@ fn a_block_stays_with_its_stream_until_its_free_is_done() {
 }
 
 #[test]
-fn a_full_device_waits_for_another_streams_free() {
+fn a_full_device_makes_the_stream_wait_for_another_streams_free_and_not_the_host() {
     Machine::capped(128 * MIB).run(|gpu| {
-        let (other, first, gate) = (gpu.new_stream(), gpu.alloc(128 * MIB), gpu.block(gpu.stream));
+        let other = gpu.new_stream();
+        // One block, part of one, and the pages of several that lie apart.
+        for (freed, wanted) in [(&[128 * MIB][..], 128 * MIB), (&[128 * MIB], 3 * KIB), (&[32 * MIB; 4], 64 * MIB)] {
+            let (blocks, gate): (Vec<_>, _) =
+                (freed.iter().map(|size| gpu.alloc(*size)).collect(), gpu.block(gpu.stream));
+            blocks.iter().step_by(2).for_each(|block| gpu.free(*block));
+            if blocks.len() > 1 && is_hip() {
+                gate.open_soon();
+            }
+            let taken = gpu.alloc_on(wanted, other);
+            gate.open();
+            gpu.free_on(taken, other);
+            blocks.iter().skip(1).step_by(2).for_each(|block| gpu.free(*block));
+            gpu.assert_nothing_is_left();
+        }
+    });
+}
+
+#[test]
+fn a_large_free_can_be_followed_although_memory_was_not_short() {
+    Machine::capped(8 * GIB).run(|gpu| {
+        let (other, first, gate) = (gpu.new_stream(), gpu.alloc(4 * GIB), gpu.block(gpu.stream));
         gpu.free(first);
+        let second = gpu.alloc_on(5 * GIB, other);
+        gate.open();
+        gpu.free_on(second, other);
+    });
+}
+
+#[test]
+fn no_stream_is_made_to_wait_for_a_late_event() {
+    Machine::capped(GIB).simulate(|gpu| {
+        let other = gpu.new_stream();
+        // Too small for an event of its own. The next one covers the blocked work too.
+        gpu.free(gpu.alloc(8 * MIB));
+        let (_rest, gate) = (gpu.alloc_plain(GIB - 8 * MIB), gpu.block(gpu.stream));
         gate.open_soon();
-        gpu.free_on(gpu.alloc_on(128 * MIB, other), other);
-        assert!(gate.is_open());
+        gpu.free_on(gpu.alloc_on(8 * MIB, other), other);
+        assert_eq!(gpu.sim().get("calls:cuStreamWaitEvent"), 0);
+    });
+}
+
+#[test]
+fn streams_that_keep_a_cap_nearly_full_are_not_refused() {
+    Machine::capped(GIB).run(|gpu| {
+        let (share, mut random) = (GIB * 95 / 100 / 4, fastrand::Rng::with_seed(1));
+        let mut streams = [(); 4].map(|()| (gpu.new_stream(), Vec::<Block>::new()));
+        for turn in 0..4000 {
+            let ((stream, live), size) = (&mut streams[turn % 4], random.usize(MIB..share));
+            while live.iter().map(|block| block.size).sum::<usize>() + size > share {
+                gpu.cuda.free_async(live.swap_remove(random.usize(..live.len())).address, *stream).unwrap();
+                gpu.cuda.finish(*stream).unwrap();
+            }
+            live.push(Block::of(gpu.cuda.alloc_async(size, *stream).unwrap(), size, 0));
+        }
+    });
+}
+
+#[test]
+fn freed_memory_goes_back_after_a_second_of_disuse_but_not_while_it_is_used() {
+    Machine::default().simulate(|gpu| {
+        let lasting = gpu.alloc(64 * MIB);
+        let round = |size| {
+            gpu.free(gpu.alloc(size));
+            gpu.cuda.finish(gpu.stream).unwrap();
+            gpu.watch.look_around();
+            gpu.books()
+        };
+        let busy = [(); 12].map(|()| round(512 * MIB));
+        assert_eq!((busy[11].maps, busy[11].held_bytes), (busy[0].maps, 576 * MIB));
+        assert!([(); 6].map(|()| round(KIB))[5].held_bytes <= 128 * MIB + 2 * MIB);
+        (0..6).for_each(|_| gpu.watch.look_around());
+        assert_eq!(gpu.books().held_bytes, 64 * MIB);
+        gpu.free(lasting);
     });
 }
 

@@ -29,9 +29,9 @@ fn a_model_beyond_the_containers_limit_keeps_a_fixed_share_and_reads_the_rest() 
         assert!((64 * MIB..=gpu.books().max_host_bytes).contains(&locked(gpu)), "{:?}", gpu.books());
         assert!(gpu.books().host_bytes <= gpu.books().max_host_bytes);
 
-        let short = gpu.estimate(network.model, None, 1e-9, 1e15).unwrap();
+        let short = gpu.models.estimate(network.model, None, 1e-9, 1e15).unwrap();
         Host::set_container_limit(GIB);
-        let ample = gpu.estimate(network.model, None, 1e-9, 1e15).unwrap();
+        let ample = gpu.models.estimate(network.model, None, 1e-9, 1e15).unwrap();
         assert!(short.storage_bytes > 0 && ample.storage_bytes == 0 && short.seconds > ample.seconds);
     });
 }
@@ -44,7 +44,7 @@ fn a_model_that_fits_the_device_needs_only_the_ring() {
         assert_eq!(network.passes(3).resident_bytes, 20 * WEIGHT);
         assert!(gpu.books().host_bytes <= 128 * MIB, "{:?}", gpu.books());
         gpu.verify();
-        gpu.transfers().release_staging();
+        gpu.copies.transfers().release_staging();
         assert_eq!((gpu.books().host_bytes, locked(gpu)), (0, 0));
     });
 }
@@ -58,7 +58,7 @@ fn locks_shrink_as_the_host_fills_and_weights_fall_back_to_their_file() {
         assert!(locked(gpu) >= 192 * MIB);
         for (available, most) in [(200 * MIB, 150 * MIB), (16 * MIB, 64 * MIB)] {
             Host::set_available(available, 0);
-            gpu.look_around();
+            gpu.watch.look_around();
             network.passes(2);
             assert!(locked(gpu) <= most, "{:?}", gpu.books());
         }
@@ -79,14 +79,14 @@ fn models_that_fit_in_ram_stay_there_between_turns() {
 #[test]
 fn running_out_names_host_memory_and_does_not_stop_the_device() {
     machine().variable("VRAMP_MAX_HOST", "8M").simulate(|gpu| {
-        let (buffer, _) = gpu.create_host_buffer(GIB, 0).unwrap();
-        gpu.resize_host_buffer(buffer, 8 * MIB).unwrap();
-        let error = gpu.resize_host_buffer(buffer, 16 * MIB).unwrap_err();
+        let (buffer, _) = gpu.host_buffers.create(GIB, 0).unwrap();
+        gpu.host_buffers.resize(buffer, 8 * MIB).unwrap();
+        let error = gpu.host_buffers.resize(buffer, 16 * MIB).unwrap_err();
         assert!(error.kind == ErrorKind::OutOfHostMemory && error.message.contains("host memory"), "{error}");
         gpu.free(gpu.alloc(64 * MIB));
         Network::in_file(gpu, &[WEIGHT; 6]).passes(2);
         assert_eq!(gpu.books().host_bytes, 8 * MIB);
         gpu.change_settings(&[("max_host", "16M")]).unwrap();
-        gpu.resize_host_buffer(buffer, 16 * MIB).unwrap();
+        gpu.host_buffers.resize(buffer, 16 * MIB).unwrap();
     });
 }

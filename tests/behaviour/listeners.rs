@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use vramp::runtime::{Dropped, ListenerHandle};
+use vramp::api::{Dropped, ListenerHandle};
 
 use crate::support::*;
 
@@ -17,7 +17,7 @@ fn unwatched(cap: usize) -> Machine {
 fn listen(gpu: &Gpu) -> (ListenerHandle, Batches) {
     let batches = Batches::default();
     let sink = batches.clone();
-    (gpu.add_listener(Box::new(move |batch| sink.lock().push(batch.to_vec()))).unwrap(), batches)
+    (gpu.listeners.add(Box::new(move |batch| sink.lock().push(batch.to_vec()))).unwrap(), batches)
 }
 
 #[test]
@@ -28,14 +28,14 @@ fn one_call_tells_of_a_whole_batch_and_none_comes_inside_an_allocation() {
         let [(first, heard), (_, heard_too)] = [listen(gpu), listen(gpu)];
         gpu.free(gpu.alloc(128 * MIB));
         assert!(heard.lock().is_empty());
-        gpu.look_around();
-        gpu.look_around();
+        gpu.watch.look_around();
+        gpu.watch.look_around();
         assert_eq!(*heard.lock(), [[Dropped::Region(region, 64 * MIB), Dropped::Model(network.model, resident)]]);
 
-        gpu.remove_listener(first).unwrap();
+        gpu.listeners.remove(first).unwrap();
         network.passes(1);
         gpu.sleep().unwrap();
-        gpu.look_around();
+        gpu.watch.look_around();
         assert_eq!([heard, heard_too].map(|batches| batches.lock().len()), [1, 2]);
     });
 }
@@ -45,15 +45,15 @@ fn a_listener_may_allocate_and_remove_itself() {
     unwatched(64 * MIB).run(|gpu| {
         let own = Arc::new(OnceLock::new());
         let handle = own.clone();
-        let listener = gpu.add_listener(Box::new(move |_| {
+        let listener = gpu.listeners.add(Box::new(move |_| {
             gpu.free(gpu.alloc(MIB));
-            gpu.remove_listener(*handle.wait()).unwrap();
+            gpu.listeners.remove(*handle.wait()).unwrap();
         }));
         own.set(listener.unwrap()).unwrap();
         gpu.loaded_region(64 * MIB);
         gpu.free(gpu.alloc(32 * MIB));
-        gpu.look_around();
-        assert_eq!(gpu.remove_listener(*own.wait()).unwrap_err().kind, ErrorKind::InvalidHandle);
+        gpu.watch.look_around();
+        assert_eq!(gpu.listeners.remove(*own.wait()).unwrap_err().kind, ErrorKind::InvalidHandle);
     });
 }
 
@@ -62,8 +62,8 @@ fn a_lower_budget_counts_as_a_drop() {
     unwatched(256 * MIB).run(|gpu| {
         let network = Network::new(gpu, None, &[8 * MIB; 16]);
         let (before, (_, heard)) = (network.passes(3).resident_bytes, listen(gpu));
-        gpu.set_model_budget(network.model, Some(64 * MIB)).unwrap();
-        gpu.look_around();
+        gpu.models.set_budget(network.model, Some(64 * MIB)).unwrap();
+        gpu.watch.look_around();
         assert_eq!(*heard.lock(), [[Dropped::Model(network.model, before - network.stats().resident_bytes)]]);
     });
 }

@@ -3,8 +3,8 @@
 use std::sync::{Arc, Barrier, OnceLock};
 
 use parking_lot::Mutex;
-use vramp::runtime::RegionHandle;
-use vramp::weights::RegionOptions;
+use vramp::api::RegionHandle;
+use vramp::clients::region::RegionOptions;
 
 use crate::support::*;
 
@@ -23,7 +23,7 @@ fn saving_region(
         page_out_in_hooks: in_hooks,
         ..RegionOptions::default()
     };
-    let region = *own_handle.get_or_init(|| gpu.create_region(Ordinal(0), &options).unwrap());
+    let region = *own_handle.get_or_init(|| gpu.regions.create(Ordinal(0), &options).unwrap());
     assert_eq!(gpu.sweep(region), 0);
     region
 }
@@ -34,8 +34,8 @@ fn no_callback_runs_during_a_sleep() {
         let region = saving_region(gpu, false, move |_, _| gpu.books().sleeping_bytes == 0);
         let block = gpu.fill(gpu.base(region) + PAGE, 4, gpu.stream);
         gpu.sleep().unwrap();
-        assert_eq!(gpu.evict(region, PAGE).unwrap(), 0);
-        gpu.set_watermark(region, 0).and_then(|()| gpu.wake()).unwrap();
+        assert_eq!(gpu.regions.evict(region, PAGE).unwrap(), 0);
+        gpu.regions.set_watermark(region, 0).and_then(|()| gpu.wake()).unwrap();
         gpu.check(block, gpu.stream);
     });
 }
@@ -49,15 +49,15 @@ fn the_callback_sees_the_last_write_and_may_allocate() {
             let mut word = [0; 4];
             gpu.cuda.download(gpu.base(region) + offset, &mut word).unwrap();
             gpu.cuda.free(gpu.cuda.alloc(MIB).unwrap()).unwrap();
-            assert_eq!(gpu.fault(region, 0, 1).unwrap_err().kind, ErrorKind::InCallback);
+            assert_eq!(gpu.regions.fault(region, 0, 1).unwrap_err().kind, ErrorKind::InCallback);
             sink.lock().push((offset, u32::from_le_bytes(word)));
             true
         });
-        gpu.fault(region, PAGE, 4).unwrap().unwrap();
+        gpu.regions.fault(region, PAGE, 4).unwrap().unwrap();
         gpu.block(gpu.stream).open_soon();
         gpu.cuda.fill(gpu.base(region) + PAGE, 77, 1, gpu.stream).unwrap();
-        gpu.unpin(region, PAGE, 4, &[gpu.stream]).unwrap();
-        assert_eq!(gpu.evict(region, 1).unwrap(), PAGE);
+        gpu.regions.unpin(region, PAGE, 4, &[gpu.stream]).unwrap();
+        assert_eq!(gpu.regions.evict(region, 1).unwrap(), PAGE);
         assert_eq!(*saved.lock(), [(PAGE, 77)]);
     });
 }
@@ -67,7 +67,7 @@ fn a_failed_callback_keeps_its_page() {
     Machine::default().run(|gpu| {
         let region = saving_region(gpu, false, |_, _| false);
         let signature = gpu.touch(region, 0, 2 * PAGE);
-        assert_eq!(gpu.evict(region, usize::MAX).unwrap_err().kind, ErrorKind::CallbackFailed);
+        assert_eq!(gpu.regions.evict(region, usize::MAX).unwrap_err().kind, ErrorKind::CallbackFailed);
         assert_eq!(gpu.touch(region, 0, 2 * PAGE), signature);
     });
 }
@@ -78,7 +78,7 @@ fn a_page_that_is_used_during_its_callback_stays() {
         let region = saving_region(gpu, false, |region, offset| {
             gpu.on_another_thread(|| gpu.touch(region, offset, 1)).is_some()
         });
-        assert_eq!((gpu.evict(region, 1).unwrap(), gpu.resident(region)), (0, 2 * PAGE));
+        assert_eq!((gpu.regions.evict(region, 1).unwrap(), gpu.resident(region)), (0, 2 * PAGE));
     });
 }
 
@@ -135,7 +135,7 @@ fn a_callback_may_take_a_lock_that_an_allocating_thread_holds() {
             gpu.cuda.free_async(gpu.cuda.alloc_async(MIB, gpu.stream).unwrap(), gpu.stream).is_ok()
         });
         let held = interpreter.lock();
-        let eviction = std::thread::spawn(move || gpu.evict(region, 1));
+        let eviction = std::thread::spawn(move || gpu.regions.evict(region, 1));
         entered.wait();
         gpu.free(gpu.alloc(2 * PAGE));
         drop(held);

@@ -41,7 +41,7 @@ fn a_runtime_that_cannot_mix_page_sizes_keeps_its_own_allocator_and_the_cap() {
         let block = gpu.alloc_plain(40 * MIB);
         assert_eq!(gpu.books().driver_bytes, 40 * MIB);
         assert_eq!(gpu.cuda.alloc(40 * MIB).unwrap_err().code, Code::OUT_OF_MEMORY);
-        let error = gpu.create_scratch(Ordinal(0), MIB).unwrap_err();
+        let error = gpu.scratch.create(Ordinal(0), MIB).unwrap_err();
         assert!(error.kind == ErrorKind::Unsupported && error.message.contains("several sizes"), "{error}");
         gpu.free_plain(block);
     });
@@ -58,14 +58,14 @@ fn memory_that_the_runtime_keeps_with_its_addresses_comes_back() {
             gpu.free_plain(gpu.alloc_plain(size));
             assert_eq!(used(), 160 * MIB);
         }
-        gpu.evict(region, usize::MAX).unwrap();
+        gpu.regions.evict(region, usize::MAX).unwrap();
         assert_eq!(used(), 32 * MIB);
         gpu.sleep().unwrap();
         assert_eq!(gpu.sim().get("used_bytes:0"), 0);
-        gpu.wake().and_then(|()| gpu.prioritize(region)).unwrap();
+        gpu.wake().and_then(|()| gpu.regions.prioritize(region)).unwrap();
         assert_eq!(gpu.sweep(region), 0);
         gpu.free(kept);
-        gpu.destroy_region(region).unwrap();
+        gpu.regions.destroy(region).unwrap();
         assert_eq!((used(), gpu.sim().get("reserved_bytes")), (0, 0));
     });
 }
@@ -74,8 +74,8 @@ fn memory_that_the_runtime_keeps_with_its_addresses_comes_back() {
 fn otherwise_addresses_are_reserved_once() {
     hip(GIB).knob("max_reservations", 14).simulate(|gpu| {
         for _ in 0..200 {
-            let (scratch, _) = gpu.create_scratch(Ordinal(0), 16 * GIB).unwrap();
-            gpu.grow_scratch(scratch, 64 * MIB).and_then(|_| gpu.destroy_scratch(scratch)).unwrap();
+            let (scratch, _) = gpu.scratch.create(Ordinal(0), 16 * GIB).unwrap();
+            gpu.scratch.grow(scratch, 64 * MIB).and_then(|_| gpu.scratch.destroy(scratch)).unwrap();
         }
         assert_eq!(["reservations", "calls:hipMemAddressFree"].map(|key| gpu.sim().get(key)), [1, 0]);
     });

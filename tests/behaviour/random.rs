@@ -6,8 +6,8 @@
 use std::collections::HashMap;
 
 use fastrand::Rng;
-use vramp::runtime::{GraphHandle, RegionHandle};
-use vramp::weights::RegionOptions;
+use vramp::api::{GraphHandle, RegionHandle};
+use vramp::clients::region::RegionOptions;
 
 use crate::support::*;
 
@@ -47,7 +47,7 @@ impl Program {
             watched: gpu.stream,
             depth: 0,
             live: Vec::new(),
-            regions: [None, Some(2 * MIB)].map(|page| gpu.create_region(Ordinal(0), &options(page)).unwrap()),
+            regions: [None, Some(2 * MIB)].map(|page| gpu.regions.create(Ordinal(0), &options(page)).unwrap()),
             uploaded: HashMap::new(),
             pinned: Vec::new(),
         }
@@ -116,7 +116,7 @@ impl Program {
     fn fault(&mut self) {
         let (index, offset) = (self.rng.usize(..2), self.rng.usize(..WEIGHTS) * WEIGHT);
         let (region, stream) = (self.regions[index], self.any_stream());
-        let (outcome, injected) = self.shakily(|gpu| gpu.fault(region, offset, WEIGHT));
+        let (outcome, injected) = self.shakily(|gpu| gpu.regions.fault(region, offset, WEIGHT));
         assert!(outcome.is_ok() || injected, "{outcome:?}");
         let Ok(Some(signature)) = outcome else { return };
         self.pinned.push((index, offset));
@@ -132,25 +132,25 @@ impl Program {
         let ((_, block, stream), region) = (self.uploaded[&(index, offset)], self.regions[index]);
         self.gpu.check(block, stream);
         let streams = if self.rng.u8(..4) == 0 { vec![] } else { vec![stream] };
-        if let (Err(error), injected) = self.shakily(|gpu| gpu.unpin(region, offset, WEIGHT, &streams)) {
+        if let (Err(error), injected) = self.shakily(|gpu| gpu.regions.unpin(region, offset, WEIGHT, &streams)) {
             assert!(injected, "{error}");
-            self.gpu.unpin(region, offset, WEIGHT, &streams).unwrap();
+            self.gpu.regions.unpin(region, offset, WEIGHT, &streams).unwrap();
         }
     }
 
     fn steer_graph(&mut self) {
         let (gpu, graph) = (self.gpu, self.graph);
         self.depth = match (self.depth, self.rng.u8(..40)) {
-            (0, _) => gpu.begin_pass(graph).map(|()| 1),
-            (depth @ ..4, ..14) => gpu.push_scope(graph, ["a", "b"][self.rng.usize(..2)]).map(|()| depth + 1),
-            (depth, ..32) => gpu.pop_scope(graph).map(|_| depth - 1),
-            (depth, ..36) => gpu.set_graph_paused(graph, self.rng.bool()).map(|()| depth),
+            (0, _) => gpu.graphs.begin_pass(graph).map(|()| 1),
+            (depth @ ..4, ..14) => gpu.graphs.push_scope(graph, ["a", "b"][self.rng.usize(..2)]).map(|()| depth + 1),
+            (depth, ..32) => gpu.graphs.pop_scope(graph).map(|_| depth - 1),
+            (depth, ..36) => gpu.graphs.set_paused(graph, self.rng.bool()).map(|()| depth),
             (depth, ..38) => {
                 self.watched = self.any_stream();
-                gpu.set_graph_stream(graph, self.watched).map(|()| depth)
+                gpu.graphs.set_stream(graph, self.watched).map(|()| depth)
             }
-            (_, 38) => self.shakily(|gpu| gpu.abort_pass(graph)).0.map(|()| 0),
-            _ => self.shakily(|gpu| gpu.reset_graph(graph)).0.map(|()| 0),
+            (_, 38) => self.shakily(|gpu| gpu.graphs.abort_pass(graph)).0.map(|()| 0),
+            _ => self.shakily(|gpu| gpu.graphs.reset(graph)).0.map(|()| 0),
         }
         .unwrap();
     }
@@ -174,7 +174,7 @@ impl Program {
             80..88 if self.pinned.len() < 3 => self.fault(),
             80..96 if !self.pinned.is_empty() => self.unpin(),
             96 if self.spills && self.rng.u8(..4) == 0 => self.sleep_and_wake(),
-            96..98 => self.gpu.prioritize(self.regions[self.rng.usize(..2)]).unwrap(),
+            96..98 => self.gpu.regions.prioritize(self.regions[self.rng.usize(..2)]).unwrap(),
             98 => self.gpu.cuda.finish(self.any_stream()).unwrap(),
             99 => _ = self.shakily(|gpu| gpu.trim()),
             _ => {}
@@ -198,8 +198,8 @@ impl Program {
             self.free();
         }
         let gpu = self.gpu;
-        gpu.destroy_graph(self.graph).unwrap();
-        self.regions.into_iter().for_each(|region| gpu.destroy_region(region).unwrap());
+        gpu.graphs.destroy(self.graph).unwrap();
+        self.regions.into_iter().for_each(|region| gpu.regions.destroy(region).unwrap());
         self.streams[1..3].iter().for_each(|stream| gpu.cuda.destroy_stream(*stream).unwrap());
         gpu.verify();
         gpu.assert_nothing_is_left();

@@ -1,6 +1,6 @@
 //! Weights that are paged on demand, and scratch buffers.
 
-use vramp::weights::PageState;
+use vramp::clients::region::PageState;
 
 use crate::support::*;
 
@@ -18,17 +18,17 @@ fn a_signature_repeats_only_while_the_bytes_do() {
         };
         assert_changed(model);
         for neighbour_first in [false, true] {
-            assert_eq!(gpu.evict(model, 1).unwrap(), PAGE);
-            gpu.prioritize(model).unwrap();
+            assert_eq!(gpu.regions.evict(model, 1).unwrap(), PAGE);
+            gpu.regions.prioritize(model).unwrap();
             if neighbour_first {
                 gpu.touch(model, PAGE + MIB, MIB).unwrap();
             }
             assert_changed(model);
         }
-        gpu.invalidate(model, 0, 4).unwrap();
+        gpu.regions.invalidate(model, 0, 4).unwrap();
         assert_changed(model);
         let base = gpu.base(model);
-        gpu.destroy_region(model).unwrap();
+        gpu.regions.destroy(model).unwrap();
         let successor = gpu.region(4 * PAGE);
         assert_eq!(gpu.base(successor), base);
         assert_changed(successor);
@@ -39,12 +39,12 @@ fn a_signature_repeats_only_while_the_bytes_do() {
 fn eviction_takes_only_unpinned_weights() {
     Machine::capped(256 * MIB).run(|gpu| {
         let (model, table) = (gpu.loaded_region(6 * PAGE), gpu.alloc_plain(PAGE));
-        gpu.fault(model, 5 * PAGE, PAGE).unwrap().unwrap();
+        gpu.regions.fault(model, 5 * PAGE, PAGE).unwrap().unwrap();
         let pinned = gpu.fill(gpu.base(model) + 5 * PAGE, PAGE, gpu.stream);
         gpu.free(gpu.alloc(6 * PAGE));
         let mut states = vec![PageState::Absent; 5];
         states.push(PageState::Pinned);
-        assert_eq!(gpu.page_states(model, 100).unwrap(), states);
+        assert_eq!(gpu.regions.page_states(model, 100).unwrap(), states);
         gpu.check(pinned, gpu.stream);
         gpu.free(table);
     });
@@ -67,12 +67,12 @@ fn a_model_larger_than_memory_settles_on_a_fixed_resident_set() {
 fn a_fault_takes_only_from_lower_priorities_and_not_below_a_limit() {
     Machine::capped(8 * PAGE).run(|gpu| {
         let (first, second) = (gpu.loaded_region(8 * PAGE), gpu.region(8 * PAGE));
-        gpu.set_floor(first, 2 * PAGE).unwrap();
+        gpu.regions.set_floor(first, 2 * PAGE).unwrap();
         assert_eq!((gpu.sweep(second), gpu.sweep(first)), (2, 6));
-        gpu.prioritize(first).unwrap();
+        gpu.regions.prioritize(first).unwrap();
         assert_eq!((gpu.sweep(first), gpu.resident(second)), (0, 0));
-        gpu.prioritize(second).unwrap();
-        gpu.deprioritize(second).unwrap();
+        gpu.regions.prioritize(second).unwrap();
+        gpu.regions.deprioritize(second).unwrap();
         assert_eq!(gpu.sweep(second), 8);
     });
 }
@@ -81,10 +81,10 @@ fn a_fault_takes_only_from_lower_priorities_and_not_below_a_limit() {
 fn a_watermark_evicts_above_it_as_pins_go() {
     Machine::default().run(|gpu| {
         let model = gpu.loaded_region(4 * PAGE);
-        gpu.fault(model, 3 * PAGE, MIB).unwrap().unwrap();
-        gpu.set_watermark(model, PAGE).unwrap();
+        gpu.regions.fault(model, 3 * PAGE, MIB).unwrap().unwrap();
+        gpu.regions.set_watermark(model, PAGE).unwrap();
         assert_eq!(gpu.resident(model), 2 * PAGE);
-        gpu.unpin(model, 3 * PAGE, MIB, &[]).unwrap();
+        gpu.regions.unpin(model, 3 * PAGE, MIB, &[]).unwrap();
         assert_eq!((gpu.resident(model), gpu.sweep(model)), (PAGE, 3));
     });
 }
@@ -94,13 +94,15 @@ fn eviction_waits_for_the_last_use_even_from_a_thread_with_no_context() {
     Machine::capped(2 * PAGE).run(|gpu| {
         for streams in [&[gpu.stream][..], &[]] {
             let (model, rival) = (gpu.region(2 * PAGE), gpu.region(2 * PAGE));
-            gpu.fault(model, 0, 2 * PAGE).unwrap().unwrap();
+            gpu.regions.fault(model, 0, 2 * PAGE).unwrap().unwrap();
             let (weight, gate) = (gpu.fill(gpu.base(model), 2 * PAGE, gpu.stream), gpu.block(gpu.stream));
             gpu.check(weight, gpu.stream);
-            gpu.unpin(model, 0, 2 * PAGE, streams).unwrap();
+            gpu.regions.unpin(model, 0, 2 * PAGE, streams).unwrap();
             gate.open_soon();
-            assert!(gpu.on_another_thread(|| gpu.fault(rival, 0, 2 * PAGE)).unwrap().is_some() && gate.is_open());
-            [model, rival].into_iter().for_each(|region| gpu.destroy_region(region).unwrap());
+            assert!(
+                gpu.on_another_thread(|| gpu.regions.fault(rival, 0, 2 * PAGE)).unwrap().is_some() && gate.is_open()
+            );
+            [model, rival].into_iter().for_each(|region| gpu.regions.destroy(region).unwrap());
         }
     });
 }
@@ -119,15 +121,18 @@ fn eviction_does_not_wait_for_unrelated_work() {
 fn stray_unpins_are_refused_and_leaked_pins_die_with_their_region() {
     Machine::capped(4 * PAGE).run(|gpu| {
         let model = gpu.region(8 * PAGE);
-        gpu.fault(model, 0, MIB).unwrap().unwrap();
+        gpu.regions.fault(model, 0, MIB).unwrap().unwrap();
         gpu.touch(model, MIB, MIB).unwrap();
-        assert_eq!(gpu.fault(model, PAGE, 7 * PAGE).unwrap(), None);
+        assert_eq!(gpu.regions.fault(model, PAGE, 7 * PAGE).unwrap(), None);
         for (offset, size) in [(MIB, MIB), (PAGE, 7 * PAGE)] {
-            assert_eq!(gpu.unpin(model, offset, size, &[]).unwrap_err().kind, ErrorKind::NotPinned);
+            assert_eq!(gpu.regions.unpin(model, offset, size, &[]).unwrap_err().kind, ErrorKind::NotPinned);
         }
-        assert_eq!((gpu.evict(model, usize::MAX).unwrap(), gpu.region_stats(model).unwrap().pinned_bytes), (0, PAGE));
+        assert_eq!(
+            (gpu.regions.evict(model, usize::MAX).unwrap(), gpu.regions.stats(model).unwrap().pinned_bytes),
+            (0, PAGE)
+        );
         gpu.check(gpu.fill(gpu.base(model), MIB, gpu.stream), gpu.stream);
-        gpu.destroy_region(model).unwrap();
+        gpu.regions.destroy(model).unwrap();
         assert_eq!(gpu.books().held_bytes, 0);
     });
 }
@@ -137,25 +142,25 @@ fn ranges_and_sizes_are_checked() {
     Machine::default().run(|gpu| {
         let model = gpu.region(PAGE + 1);
         for (offset, size) in [(0, 0), (0, PAGE + 2), (PAGE + 1, 1), (usize::MAX, 2)] {
-            assert_eq!(gpu.fault(model, offset, size).unwrap_err().kind, ErrorKind::InvalidArgument);
+            assert_eq!(gpu.regions.fault(model, offset, size).unwrap_err().kind, ErrorKind::InvalidArgument);
         }
         assert!(gpu.touch(model, PAGE, 1).is_some());
-        assert_eq!(gpu.create_scratch(Ordinal(0), 0).unwrap_err().kind, ErrorKind::InvalidArgument);
-        assert_eq!(gpu.create_scratch(Ordinal(0), usize::MAX).unwrap_err().kind, ErrorKind::LimitExceeded);
+        assert_eq!(gpu.scratch.create(Ordinal(0), 0).unwrap_err().kind, ErrorKind::InvalidArgument);
+        assert_eq!(gpu.scratch.create(Ordinal(0), usize::MAX).unwrap_err().kind, ErrorKind::LimitExceeded);
     });
 }
 
 #[test]
 fn a_scratch_buffer_grows_in_place_and_evicts_for_it() {
     Machine::capped(4 * PAGE).run(|gpu| {
-        let (model, (scratch, base)) = (gpu.loaded_region(3 * PAGE), gpu.create_scratch(Ordinal(0), GIB).unwrap());
-        assert_eq!(gpu.grow_scratch(scratch, 3 * MIB).unwrap(), 4 * MIB);
+        let (model, (scratch, base)) = (gpu.loaded_region(3 * PAGE), gpu.scratch.create(Ordinal(0), GIB).unwrap());
+        assert_eq!(gpu.scratch.grow(scratch, 3 * MIB).unwrap(), 4 * MIB);
         let start = gpu.fill(base, 3 * MIB, gpu.stream);
-        gpu.grow_scratch(scratch, 3 * PAGE).unwrap();
-        assert_eq!(gpu.grow_scratch(scratch, 5 * PAGE).unwrap_err().kind, ErrorKind::OutOfMemory);
-        assert_eq!((gpu.grow_scratch(scratch, 1).unwrap(), gpu.resident(model)), (3 * PAGE, PAGE));
+        gpu.scratch.grow(scratch, 3 * PAGE).unwrap();
+        assert_eq!(gpu.scratch.grow(scratch, 5 * PAGE).unwrap_err().kind, ErrorKind::OutOfMemory);
+        assert_eq!((gpu.scratch.grow(scratch, 1).unwrap(), gpu.resident(model)), (3 * PAGE, PAGE));
         gpu.check(start, gpu.stream);
-        gpu.destroy_scratch(scratch).unwrap();
+        gpu.scratch.destroy(scratch).unwrap();
         assert_eq!(gpu.books().held_bytes, PAGE);
     });
 }

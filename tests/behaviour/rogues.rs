@@ -1,6 +1,6 @@
 //! Allocations that outlive their scope.
 
-use vramp::runtime::GraphHandle;
+use vramp::api::GraphHandle;
 
 use crate::support::*;
 
@@ -12,13 +12,13 @@ fn assert_settles(gpu: &Gpu, case: &str, pass: impl Fn(GraphHandle)) {
     let graph = gpu.graph();
     let figures = (0..PASSES).map(|_| {
         gpu.pass(graph, || pass(graph));
-        let (books, stats) = (gpu.books(), gpu.graph_stats(graph).unwrap());
+        let (books, stats) = (gpu.books(), gpu.graphs.stats(graph).unwrap());
         assert_eq!(stats.live_rogues, 0);
         (stats.breaks, books.maps, books.unmaps, books.held_bytes, books.address_bytes, stats.address_bytes)
     });
     let figures: Vec<_> = figures.collect();
     assert!(figures[1..].iter().all(|figure| *figure == figures[1]), "{case}: {figures:?}");
-    gpu.destroy_graph(graph).unwrap();
+    gpu.graphs.destroy(graph).unwrap();
     gpu.verify();
     gpu.assert_nothing_is_left();
 }
@@ -44,9 +44,9 @@ fn leave_rogues(gpu: &Gpu, graph: GraphHandle, size: usize, lifetime: usize) {
             tick(None);
             gpu.free(temporary);
             tick(None);
-            gpu.set_graph_paused(graph, true).unwrap();
+            gpu.graphs.set_paused(graph, true).unwrap();
             tick(None);
-            gpu.set_graph_paused(graph, false).unwrap();
+            gpu.graphs.set_paused(graph, false).unwrap();
             gpu.scope(graph, "inner", || tick(None));
             tick(None);
             rogue
@@ -108,7 +108,7 @@ fn a_rogue_outlives_its_graph_and_can_be_freed_from_anywhere() {
             let graph = gpu.graph();
             let rogue = gpu.pass(graph, || gpu.scope(graph, "block", || gpu.alloc(size)));
             gpu.pass(graph, || gpu.free(gpu.alloc(64 * MIB)));
-            gpu.destroy_graph(graph).unwrap();
+            gpu.graphs.destroy(graph).unwrap();
             assert_eq!(gpu.books().held_bytes, size.next_multiple_of(2 * MIB));
             gpu.check(rogue, gpu.stream);
             gpu.cuda.finish(gpu.stream).unwrap();
@@ -140,9 +140,9 @@ fn a_step_that_stops_escaping_returns_to_the_graph() {
         let graph = gpu.graph();
         gpu.free(gpu.pass(graph, || gpu.alloc(4 * MIB)));
         (0..10).for_each(|_| gpu.pass(graph, || gpu.free(gpu.alloc(4 * MIB))));
-        let before = gpu.graph_stats(graph).unwrap();
+        let before = gpu.graphs.stats(graph).unwrap();
         gpu.pass(graph, || gpu.free(gpu.alloc(4 * MIB)));
-        assert_eq!(gpu.graph_stats(graph).unwrap().replayed, before.replayed + 1);
+        assert_eq!(gpu.graphs.stats(graph).unwrap().replayed, before.replayed + 1);
     });
 }
 
@@ -152,7 +152,7 @@ fn rogues_of_dead_graphs_keep_few_addresses() {
         let graph = gpu.graph();
         for _ in 0..100 {
             gpu.pass(graph, || gpu.cuda.alloc_async(2 * MIB, gpu.stream).unwrap());
-            gpu.reset_graph(graph).unwrap();
+            gpu.graphs.reset(graph).unwrap();
         }
         assert_eq!(gpu.books().address_bytes, 256 * GIB);
     });

@@ -55,7 +55,7 @@ fn weights_come_back_even_if_an_allocation_noticed_first() {
     machine().simulate(|gpu| {
         let region = gpu.loaded_region(768 * MIB);
         gpu.verify();
-        gpu.look_around();
+        gpu.watch.look_around();
         gpu.sim().set("foreign_bytes:0", 192 * MIB);
         gpu.free_plain(gpu.alloc_plain(32 * MIB));
         gpu.trim();

@@ -14,11 +14,11 @@ fn assert_holds_nothing(gpu: &Gpu) {
 #[test]
 fn every_kind_of_memory_comes_back_and_weights_are_reloaded() {
     machine().run(|gpu| {
-        let (graph, (scratch, base)) = (gpu.graph(), gpu.create_scratch(Ordinal(0), 8 * MIB).unwrap());
-        gpu.grow_scratch(scratch, 8 * MIB).unwrap();
+        let (graph, (scratch, base)) = (gpu.graph(), gpu.scratch.create(Ordinal(0), 8 * MIB).unwrap());
+        gpu.scratch.grow(scratch, 8 * MIB).unwrap();
         let (region, network) = (gpu.loaded_region(64 * MIB), Network::new(gpu, None, &[4 * MIB; 3]));
         network.passes(1);
-        gpu.fault(region, 0, MIB).unwrap();
+        gpu.regions.fault(region, 0, MIB).unwrap();
         let blocks = [
             gpu.alloc(100),
             gpu.alloc(40 * MIB),
@@ -60,8 +60,8 @@ fn while_asleep_frees_work_and_whatever_needs_memory_fails() {
         gpu.cuda.free_async(freed.address, gpu.stream).unwrap();
         assert_eq!(gpu.cuda.alloc_async(100, gpu.stream).unwrap_err().code, Code::OUT_OF_MEMORY);
         assert_eq!(gpu.cuda.alloc(100).unwrap_err().code, Code::OUT_OF_MEMORY);
-        assert_eq!(gpu.fault(region, 0, MIB).unwrap_err().kind, ErrorKind::Asleep);
-        assert_eq!(gpu.acquire(network.model, &[0], gpu.stream).unwrap_err().kind, ErrorKind::Asleep);
+        assert_eq!(gpu.regions.fault(region, 0, MIB).unwrap_err().kind, ErrorKind::Asleep);
+        assert_eq!(gpu.models.acquire(network.model, &[0], gpu.stream).unwrap_err().kind, ErrorKind::Asleep);
         gpu.trim();
         gpu.wake().unwrap();
         gpu.free(kept);
@@ -146,9 +146,9 @@ fn no_failing_call_loses_a_byte() {
 #[test]
 fn the_host_copy_gives_way_but_never_inside_a_capture() {
     machine().variable("VRAMP_MAX_HOST", "96M").run(|gpu| {
-        let (block, (buffer, _)) = (gpu.alloc(64 * MIB), gpu.create_host_buffer(GIB, 0).unwrap());
+        let (block, (buffer, _)) = (gpu.alloc(64 * MIB), gpu.host_buffers.create(GIB, 0).unwrap());
         gpu.sleep().and_then(|()| gpu.wake()).unwrap();
-        gpu.resize_host_buffer(buffer, 64 * MIB).and_then(|()| gpu.resize_host_buffer(buffer, 0)).unwrap();
+        gpu.host_buffers.resize(buffer, 64 * MIB).and_then(|()| gpu.host_buffers.resize(buffer, 0)).unwrap();
         gpu.sleep().and_then(|()| gpu.wake()).unwrap();
         gpu.capture(|| {
             gpu.change_settings(&[("max_host", "8M")]).unwrap();

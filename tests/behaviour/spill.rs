@@ -130,7 +130,7 @@ fn little_of_what_was_spilled_stays_once_it_is_freed() {
         let blocks: Vec<_> = [2 * GIB].into_iter().chain([20 * MIB; 100]).map(|size| gpu.alloc(size)).collect();
         blocks.into_iter().for_each(|block| gpu.free(block));
         gpu.verify();
-        (0..2).for_each(|_| gpu.look_around());
+        (0..2).for_each(|_| gpu.watch.look_around());
         assert!(gpu.books().host_bytes <= GIB + 256 * MIB, "{:?}", gpu.books());
     });
 }

@@ -73,7 +73,7 @@ fn a_declared_order_is_prefetched_from_the_first_pass() {
     Machine::default().run(|gpu| {
         let (network, mut order) = (Network::new(gpu, Some(96 * MIB), &layers()), Order::default());
         (0..24).rev().for_each(|pair| order.push(&[2 * pair, 2 * pair + 1]));
-        gpu.set_order(network.model, order.clone()).unwrap();
+        gpu.models.set_order(network.model, order.clone()).unwrap();
         order.steps().for_each(|step| network.step_on(step, gpu.stream));
         assert_eq!(network.stats().demand_loads, 1);
     });
@@ -169,7 +169,7 @@ fn activations_cost_the_model_little_more_than_their_peak() {
         let settled = network.stats();
         assert!(settled.budget >= CAP - 405 * MIB * 11 / 8, "{settled:?}");
         gpu.trim();
-        gpu.load_model(network.model, 0).unwrap();
+        gpu.models.load(network.model, 0).unwrap();
         assert!(network.stats().budget < settled.budget + 64 * MIB, "it planned for the activations' memory");
     });
 }
@@ -205,7 +205,7 @@ fn play(gpu: &'static Gpu, seed: u64) {
         match rng.u8(..100) {
             ..50 if held.len() < 3 => {
                 next = if rng.u8(..5) == 0 { rng.usize(..24) } else { (next + 1) % 24 };
-                match gpu.acquire(network.model, &[next], stream) {
+                match gpu.models.acquire(network.model, &[next], stream) {
                     Ok(()) => held.push((next, stream)),
                     Err(error) => assert!(error.kind == ErrorKind::OutOfMemory && blocks.len() > 1, "{error}"),
                 }
@@ -213,17 +213,17 @@ fn play(gpu: &'static Gpu, seed: u64) {
             ..90 if !held.is_empty() => {
                 let (id, stream) = held.swap_remove(rng.usize(..held.len()));
                 gpu.check(network.weights[id], stream);
-                gpu.release(network.model, &[id], stream).unwrap();
+                gpu.models.release(network.model, &[id], stream).unwrap();
             }
             90..93 => blocks.extend(gpu.try_alloc_on(10 * MIB, gpu.stream)),
             93..97 => blocks.pop().into_iter().for_each(|block| gpu.free(block)),
-            97 => gpu.set_model_budget(network.model, [None, Some(12 * MIB), Some(30 * MIB)][rng.usize(..3)]).unwrap(),
-            98 => _ = gpu.load_model(network.model, 8 * MIB).unwrap(),
+            97 => gpu.models.set_budget(network.model, [None, Some(12 * MIB), Some(30 * MIB)][rng.usize(..3)]).unwrap(),
+            98 => _ = gpu.models.load(network.model, 8 * MIB).unwrap(),
             99 if held.iter().all(|(id, _)| *id != next) => {
                 let size = 4 * rng.usize(1..MIB);
                 let (source, tag) = network.source(size);
                 network.weights[next] =
-                    Block::of(gpu.redeclare_weight(network.model, next, &source, None).unwrap(), size, tag);
+                    Block::of(gpu.models.redeclare(network.model, next, &source, None).unwrap(), size, tag);
             }
             _ => {}
         }
@@ -249,9 +249,9 @@ fn any_use_on_any_stream_under_any_pressure_finds_the_right_bytes() {
 fn a_release_during_a_capture_covers_the_work_from_before_it() {
     Machine::default().simulate(|gpu| {
         let (network, side) = (Network::new(gpu, Some(4 * MIB), &[4 * MIB; 4]), gpu.new_stream());
-        gpu.acquire(network.model, &[0], gpu.stream).unwrap();
+        gpu.models.acquire(network.model, &[0], gpu.stream).unwrap();
         gpu.check(network.weights[0], gpu.stream);
-        gpu.capture(|| gpu.release(network.model, &[0], gpu.stream).unwrap());
+        gpu.capture(|| gpu.models.release(network.model, &[0], gpu.stream).unwrap());
         network.step_on(&[1], side);
         gpu.cuda.finish(side).unwrap();
     });
@@ -262,9 +262,9 @@ fn memory_above_the_budget_goes_once_its_weights_are_released() {
     Machine::default().run(|gpu| {
         let (network, all) = (Network::new(gpu, None, &[4 * MIB; 32]), (0..32).collect::<Vec<_>>());
         for _ in 0..2 {
-            gpu.acquire(network.model, &all, gpu.stream).unwrap();
-            gpu.set_model_budget(network.model, Some(32 * MIB)).unwrap();
-            gpu.release(network.model, &all, gpu.stream).unwrap();
+            gpu.models.acquire(network.model, &all, gpu.stream).unwrap();
+            gpu.models.set_budget(network.model, Some(32 * MIB)).unwrap();
+            gpu.models.release(network.model, &all, gpu.stream).unwrap();
             let stats = network.passes(3);
             assert!(stats.resident_bytes + stats.ring_bytes <= 32 * MIB, "{stats:?}");
         }
@@ -289,11 +289,49 @@ fn weights_that_are_held_in_batches_settle_on_a_larger_ring() {
         let network = Network::new(gpu, Some(160 * MIB), &[4 * MIB; 64]);
         let pass = || {
             for batch in (0..64).collect::<Vec<_>>().chunks(8) {
-                batch.iter().for_each(|id| gpu.acquire(network.model, &[*id], gpu.stream).unwrap());
+                batch.iter().for_each(|id| gpu.models.acquire(network.model, &[*id], gpu.stream).unwrap());
                 batch.iter().for_each(|id| gpu.check(network.weights[*id], gpu.stream));
-                gpu.release(network.model, batch, gpu.stream).unwrap();
+                gpu.models.release(network.model, batch, gpu.stream).unwrap();
             }
         };
         settled(gpu, &network, pass);
+    });
+}
+
+#[test]
+fn an_estimate_changes_no_plan() {
+    Machine::capped(320 * MIB).simulate(|gpu| {
+        let run = |estimates: bool| {
+            let (live, next) = (Network::new(gpu, None, &[8 * MIB; 32]), Network::new(gpu, None, &[8 * MIB]));
+            for id in (0..32).cycle().take(12 * 32) {
+                live.run([id]);
+                match id {
+                    16 => gpu.free(gpu.alloc(128 * MIB)),
+                    30 if estimates => {
+                        [&live, &next].iter().for_each(|it| _ = gpu.models.estimate(it.model, None, 0.0, 0.0))
+                    }
+                    31 => gpu.cuda.finish(gpu.stream).unwrap(),
+                    _ => {}
+                }
+            }
+            let stats = live.stats();
+            [live, next].into_iter().for_each(Network::destroy);
+            gpu.assert_nothing_is_left();
+            (stats.plans, stats.evicted_bytes, stats.copied_bytes)
+        };
+        // The first run starts with a heap that has never been used.
+        let [_, alone, beside_estimates] = [false, false, true].map(run);
+        assert_eq!(beside_estimates, alone);
+    });
+}
+
+#[test]
+fn a_first_pass_out_of_order_copies_little_more_than_it_uses() {
+    Machine::default().run(|gpu| {
+        let network = Network::new(gpu, Some(128 * MIB), &[512 * KIB; 512]);
+        let mut order: Vec<_> = (0..512).collect();
+        fastrand::Rng::with_seed(1).shuffle(&mut order);
+        network.run(order);
+        assert!(network.stats().copied_bytes < 256 * MIB * 3 / 2, "{:?}", network.stats());
     });
 }

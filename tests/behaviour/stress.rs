@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use fastrand::Rng;
 use parking_lot::Mutex;
-use vramp::runtime::RegionHandle;
+use vramp::api::RegionHandle;
 
 use crate::support::*;
 
@@ -27,17 +27,17 @@ struct Worker {
 impl Worker {
     fn use_weight(&mut self, gpu: &Gpu) {
         let index = self.rng.usize(..WEIGHTS);
-        gpu.prioritize(self.region).unwrap();
-        let Some(signature) = gpu.fault(self.region, index * WEIGHT, WEIGHT).unwrap() else { return };
+        gpu.regions.prioritize(self.region).unwrap();
+        let Some(signature) = gpu.regions.fault(self.region, index * WEIGHT, WEIGHT).unwrap() else { return };
         let kept = self.uploaded[index].filter(|(known, _)| *known == signature).map(|(_, block)| block);
         let block = kept.unwrap_or_else(|| gpu.fill(gpu.base(self.region) + index * WEIGHT, WEIGHT, self.stream));
         gpu.check(block, self.stream);
-        gpu.unpin(self.region, index * WEIGHT, WEIGHT, &[self.stream]).unwrap();
+        gpu.regions.unpin(self.region, index * WEIGHT, WEIGHT, &[self.stream]).unwrap();
         self.uploaded[index] = Some((signature, block));
     }
 
     fn round(&mut self, gpu: &Gpu, mailbox: &Mailbox, refusals: &AtomicU64) {
-        let (graph, mut live) = (gpu.create_graph(self.stream, Default::default()).unwrap(), Vec::new());
+        let (graph, mut live) = (gpu.graphs.create(self.stream, Default::default()).unwrap(), Vec::new());
         let mut in_pass = false;
         for _ in 0..OPERATIONS_PER_ROUND {
             let size = SIZES[self.rng.usize(..SIZES.len())];
@@ -63,11 +63,11 @@ impl Worker {
                     gpu.free_on(block, self.stream);
                 }
                 90..95 => self.use_weight(gpu),
-                _ if std::mem::replace(&mut in_pass, false) => _ = gpu.pop_scope(graph).unwrap(),
-                _ => in_pass = gpu.begin_pass(graph).map(|()| true).unwrap(),
+                _ if std::mem::replace(&mut in_pass, false) => _ = gpu.graphs.pop_scope(graph).unwrap(),
+                _ => in_pass = gpu.graphs.begin_pass(graph).map(|()| true).unwrap(),
             }
         }
-        gpu.destroy_graph(graph).unwrap();
+        gpu.graphs.destroy(graph).unwrap();
         mailbox.lock().extend(live.into_iter().map(|block| (block, self.stream)));
     }
 }
@@ -101,7 +101,7 @@ fn nothing_is_corrupted_stuck_or_leaked() {
         let books = gpu.books();
         assert!(books.evicted_bytes > 0 && books.peak_held_bytes <= books.cap_bytes, "{books:?}");
         assert!(refusals.into_inner() < books.frees / 2, "{books:?}");
-        workers.into_iter().for_each(|worker| gpu.destroy_region(worker.region).unwrap());
+        workers.into_iter().for_each(|worker| gpu.regions.destroy(worker.region).unwrap());
         gpu.assert_nothing_is_left();
     });
 }

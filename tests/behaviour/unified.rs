@@ -22,10 +22,10 @@ fn the_file_cache_counts_as_free_and_weights_give_way_to_the_host() {
         let region = gpu.loaded_region(60 * GIB);
         assert_eq!(gpu.books().headroom_bytes, 8 * GIB);
         host_uses(16 * GIB, 50 * GIB, 60 * GIB);
-        gpu.look_around();
+        gpu.watch.look_around();
         assert_eq!(gpu.resident(region), 60 * GIB);
         host_uses(66 * GIB, 0, 60 * GIB);
-        gpu.look_around();
+        gpu.watch.look_around();
         assert_eq!(gpu.resident(region), 54 * GIB);
     });
 }
@@ -37,7 +37,7 @@ fn nothing_spills_and_no_second_copy_is_kept() {
         Network::in_file(gpu, &[8 * MIB; 4]).passes(2);
         gpu.verify();
         assert_eq!(gpu.books().uncached_bytes, 32 * MIB);
-        gpu.transfers().release_staging();
+        gpu.copies.transfers().release_staging();
         assert_eq!((gpu.books().host_bytes, gpu.sim().get("registered_bytes")), (0, 0));
     });
 }
@@ -94,11 +94,11 @@ fn a_model_takes_over_from_a_region_and_from_one_that_was_only_loaded() {
         let [running, loaded] = [(); 2].map(|()| Network::in_file(gpu, &[16 * MIB; 3]));
         running.passes(1);
         let region = gpu.region(64 * MIB);
-        gpu.prioritize(region).unwrap();
+        gpu.regions.prioritize(region).unwrap();
         gpu.sweep(region);
         running.passes(1);
         assert_eq!(gpu.resident(region), 0);
-        gpu.load_model(loaded.model, usize::MAX).unwrap();
+        gpu.models.load(loaded.model, usize::MAX).unwrap();
         assert_eq!(running.stats().resident_bytes, 0);
         running.passes(1);
         assert_eq!(loaded.stats().resident_bytes, 0);

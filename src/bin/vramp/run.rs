@@ -8,7 +8,7 @@ use std::process::Command;
 use vramp::driver::Backend;
 use vramp::os::{self, LaunchError, launch};
 use vramp::output::{self, for_this_process};
-use vramp::runtime::STATS_FILE;
+use vramp::report::STATS_FILE;
 use vramp::settings::{DRIVER, DriverChoice, LIBRARY, STATS, Scope, TRACE};
 use vramp::trace::TRACE_FILE;
 

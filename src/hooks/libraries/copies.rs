@@ -14,8 +14,9 @@ use parking_lot::Mutex;
 
 use crate::driver::{self, Backend, Driver};
 use crate::error::{Error, Result};
+use crate::hooks::instance;
 use crate::hooks::patch::{self, Callers, Switch};
-use crate::hooks::{all_hooks, instance};
+use crate::hooks::table::all_hooks;
 use crate::os::{self, Library};
 use crate::settings::{DRIVER, DriverChoice};
 
@@ -116,17 +117,17 @@ pub fn manage(copy: &'static DriverCopy, is_started: bool) -> bool {
     let mut managed = MANAGED.lock();
     match managed.zip(instance::started()) {
         Some((current, _)) if std::ptr::eq(current, copy) => {}
-        Some((current, runtime)) => {
+        Some((current, process)) => {
             let is_alike = [current, copy].iter().all(|copy| copy.driver.backend == Backend::Cuda);
             if INITS.load(Ordering::Relaxed) > 0
-                || runtime.is_in_use()
+                || process.devices.is_in_use()
                 || (!is_alike && IS_CALLED.load(Ordering::Acquire))
             {
                 return false;
             }
             current.patched().into_iter().flatten().rev().for_each(Switch::turn_off);
             if is_alike {
-                runtime.driver().table.follow(&copy.driver.table)
+                process.driver().table.follow(&copy.driver.table)
             } else {
                 instance::start(copy.driver.duplicate())
             }

@@ -7,7 +7,6 @@ use super::copies::{MANAGED, copies, copy_of};
 use crate::driver::{self, Backend, Driver};
 use crate::hooks::instance;
 use crate::os::{self, CUDA_STEM, HIP_STEM, Library};
-use crate::runtime::Runtime;
 use crate::settings::{DRIVER, DriverChoice};
 
 /// A `cuInit` has been seen, of a copy whose functions are all within reach.
@@ -20,7 +19,8 @@ pub fn tell_of_escape(path: &Path, why: impl std::fmt::Display) {
 /// Finds the drivers that the program has used without any hook seeing it.
 pub fn tell_of_escapes() {
     let (managed, choice) = (MANAGED.try_lock().and_then(|managed| *managed), driver::chosen());
-    let is_blind = !HAS_SEEN_INIT.load(Ordering::Relaxed) && !instance::started().is_some_and(Runtime::is_in_use);
+    let is_blind = !HAS_SEEN_INIT.load(Ordering::Relaxed)
+        && !instance::started().is_some_and(|process| process.devices.is_in_use());
     let may_be_used = |driver: &Driver| driver.backend == Backend::Hip || (is_blind && driver.was_started());
     for copy in copies().filter(|copy| copy.account_for() && may_be_used(&copy.driver)) {
         if !managed.is_some_and(|managed| std::ptr::eq(copy, managed)) {

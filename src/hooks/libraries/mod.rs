@@ -11,13 +11,14 @@ use std::sync::atomic::Ordering;
 use parking_lot::Mutex;
 
 use super::instance::{self, FIRST_SETTINGS};
+use super::nvml;
 use super::patch::{self, Callers, Hook};
-use super::{all_hooks, nvml};
+use super::table::all_hooks;
 use crate::driver::table::invoke;
 use crate::driver::{self, Code, Driver};
 use crate::error::{ErrorKind, Result};
 use crate::os::{self, CUDA_STEM, HIP_STEM, Library, NVML_STEM};
-use crate::runtime::Runtime;
+use crate::process::Process;
 use crate::settings::{DriverChoice, Mode};
 use copies::{COPIES, DriverCopy, INITS, IS_CALLED, MOST_COPIES, NAMED, add, copies, copy_of, manage};
 use escapes::{HAS_SEEN_INIT, tell_of_escape, tell_of_escapes};
@@ -28,11 +29,11 @@ const INIT_HOOKS: [unsafe extern "C" fn(u32) -> Code; MOST_COPIES] =
 
 /// Gives the process's instance, loading a driver if the program has not. It neither initialises CUDA nor prints.
 #[inline]
-pub fn attach() -> Result<&'static Runtime> {
+pub fn attach() -> Result<&'static Process> {
     if !IS_CALLED.load(Ordering::Acquire) {
         attach_now()?;
     }
-    Ok(instance::runtime())
+    Ok(instance::process())
 }
 
 /// A missing driver is not remembered, since the program may yet load one.

@@ -1,7 +1,8 @@
 //! Patches while `os::pause` holds the other threads still, if any can be in the library.
 
 use super::processor::{JUMP_BYTES, check};
-use super::{Callers, Patch, Site, prepare};
+use super::relays::{Patch, prepare};
+use super::site::{Callers, Site};
 use crate::error::{ErrorKind, Result};
 use crate::os::pause;
 
@@ -9,7 +10,8 @@ pub fn rewrite(sites: &[Site], callers: Callers) -> Result<()> {
     // SAFETY: the relay and the trampoline are ready, and no other thread runs or stands in the bytes that change.
     let enable = |patch: &Patch| unsafe { patch.detour.enable() }.map_err(|error| patch.site.refusal(error));
     // The entries that were rewritten before a failure do no harm, since their switches stay off.
-    let patch_all = || prepare(sites)?.iter().try_for_each(|patch| enable(patch).and_then(|()| check(patch)));
+    let patch_all =
+        || prepare(sites)?.iter().try_for_each(|patch| enable(patch).and_then(|()| check(patch.site, patch.detour)));
     if callers == Callers::Nobody {
         return patch_all();
     }

@@ -1,15 +1,10 @@
 //! Patches in one of the `detour` crate's transactions, which suspends the other threads and moves any in the way.
 
-pub use detour::RawDetour;
 use detour::{Threads, Transaction};
 
-use super::{Callers, Site, prepare};
+use super::relays::prepare;
+use super::site::{Callers, Site};
 use crate::error::Result;
-
-/// The crate finds its own place.
-pub fn place_near(_entry: usize, _code: &[u8]) -> Option<&'static [u8]> {
-    None
-}
 
 pub fn rewrite(sites: &[Site], _: Callers) -> Result<()> {
     let (patches, mut all) = (prepare(sites)?, Transaction::new());

@@ -3,10 +3,10 @@
 
 use std::ffi::{CStr, c_char};
 
+use vramp::clients::graph::GraphStats;
+use vramp::clients::region::RegionStats;
 use vramp::driver::Stream;
-use vramp::graph::GraphStats;
-use vramp::runtime::DeviceStats;
-use vramp::weights::RegionStats;
+use vramp::report::DeviceStats;
 
 pub type Handle = usize;
 pub type Outcome = u32;

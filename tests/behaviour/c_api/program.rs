@@ -6,9 +6,9 @@
 use std::ffi::CStr;
 
 use arbitrary::Unstructured;
-use vramp::graph::GraphStats;
-use vramp::runtime::DeviceStats;
-use vramp::weights::RegionStats;
+use vramp::clients::graph::GraphStats;
+use vramp::clients::region::RegionStats;
+use vramp::report::DeviceStats;
 
 use super::abi::*;
 use crate::support::{Block, Code, GIB, Gpu, KIB, MIB, Stream};

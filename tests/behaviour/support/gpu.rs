@@ -6,9 +6,11 @@ use std::ops::Deref;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use parking_lot::Mutex;
+use vramp::api::{GraphHandle, RegionHandle};
+use vramp::clients::region::RegionOptions;
 use vramp::driver::{Client, CudaGraphExec, DriverResult, HostBuffer};
-use vramp::runtime::{DeviceStats, GraphHandle, RegionHandle, Runtime};
-use vramp::weights::RegionOptions;
+use vramp::process::Process;
+use vramp::report::DeviceStats;
 
 use super::simulator::Simulator;
 use super::{MIB, Ordinal, Stream};
@@ -72,7 +74,7 @@ impl Gate {
 pub struct Gpu {
     pub cuda: Client,
     pub stream: Stream,
-    runtime: &'static Runtime,
+    process: &'static Process,
     simulator: Option<Simulator>,
     tags: AtomicU32,
     samples: HostBuffer,
@@ -80,19 +82,19 @@ pub struct Gpu {
 }
 
 impl Deref for Gpu {
-    type Target = Runtime;
+    type Target = Process;
 
-    fn deref(&self) -> &Runtime {
-        self.runtime
+    fn deref(&self) -> &Process {
+        self.process
     }
 }
 
 impl Gpu {
     pub(super) fn attach(simulator: Option<Simulator>) -> Self {
-        let (runtime, cuda) = (vramp::hooks::attach().unwrap(), Client::open().unwrap());
+        let (process, cuda) = (vramp::hooks::attach().unwrap(), Client::open().unwrap());
         cuda.use_device(Ordinal(0)).unwrap();
         let (stream, samples) = (cuda.create_stream().unwrap(), cuda.host_buffer(MOST_SAMPLES).unwrap());
-        Self { cuda, stream, runtime, simulator, tags: AtomicU32::new(1), samples, expected: Mutex::default() }
+        Self { cuda, stream, process, simulator, tags: AtomicU32::new(1), samples, expected: Mutex::default() }
     }
 
     pub fn sim(&self) -> &Simulator {
@@ -167,17 +169,17 @@ impl Gpu {
     }
 
     pub fn graph(&self) -> GraphHandle {
-        self.create_graph(self.stream, Default::default()).unwrap()
+        self.graphs.create(self.stream, Default::default()).unwrap()
     }
 
     pub fn pass<T>(&self, graph: GraphHandle, body: impl FnOnce() -> T) -> T {
-        self.begin_pass(graph).unwrap();
-        (body(), self.pop_scope(graph).unwrap()).0
+        self.graphs.begin_pass(graph).unwrap();
+        (body(), self.graphs.pop_scope(graph).unwrap()).0
     }
 
     pub fn scope<T>(&self, graph: GraphHandle, name: &str, body: impl FnOnce() -> T) -> T {
-        self.push_scope(graph, name).unwrap();
-        (body(), self.pop_scope(graph).unwrap()).0
+        self.graphs.push_scope(graph, name).unwrap();
+        (body(), self.graphs.pop_scope(graph).unwrap()).0
     }
 
     pub fn capture(&self, body: impl FnOnce()) -> CudaGraphExec {
@@ -187,26 +189,26 @@ impl Gpu {
     }
 
     pub fn region(&self, size: usize) -> RegionHandle {
-        self.create_region(Ordinal(0), &RegionOptions { size, ..RegionOptions::default() }).unwrap()
+        self.regions.create(Ordinal(0), &RegionOptions { size, ..RegionOptions::default() }).unwrap()
     }
 
     pub fn base(&self, region: RegionHandle) -> usize {
-        self.region_stats(region).unwrap().base
+        self.regions.stats(region).unwrap().base
     }
 
     pub fn resident(&self, region: RegionHandle) -> usize {
-        self.region_stats(region).unwrap().resident_bytes
+        self.regions.stats(region).unwrap().resident_bytes
     }
 
     /// Faults and unpins a range, and gives its signature unless it missed.
     pub fn touch(&self, region: RegionHandle, offset: usize, size: usize) -> Option<u64> {
-        let signature = self.fault(region, offset, size).unwrap();
-        signature.inspect(|_| self.unpin(region, offset, size, &[self.stream]).unwrap())
+        let signature = self.regions.fault(region, offset, size).unwrap();
+        signature.inspect(|_| self.regions.unpin(region, offset, size, &[self.stream]).unwrap())
     }
 
     /// Runs one pass over a model in pieces of 32 MiB, and says how many missed.
     pub fn sweep(&self, region: RegionHandle) -> usize {
-        let offsets = (0..self.region_stats(region).unwrap().size).step_by(32 * MIB);
+        let offsets = (0..self.regions.stats(region).unwrap().size).step_by(32 * MIB);
         offsets.filter(|offset| self.touch(region, *offset, 32 * MIB).is_none()).count()
     }
 
@@ -218,9 +220,9 @@ impl Gpu {
 
     /// With a round of the watch before and after.
     pub fn another_program_holds(&self, bytes: usize) {
-        self.look_around();
+        self.watch.look_around();
         self.sim().set("foreign_bytes:0", bytes);
-        self.look_around();
+        self.watch.look_around();
     }
 
     pub fn on_another_thread<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {

@@ -4,10 +4,10 @@
 use std::fs::File;
 use std::io::Write;
 
+use vramp::api::ModelHandle;
+use vramp::clients::model::{ModelOptions, ModelStats};
 use vramp::driver::HostBytes;
-use vramp::runtime::ModelHandle;
 use vramp::transfer::Source;
-use vramp::weights::{ModelOptions, ModelStats};
 
 use super::{Block, GIB, Gpu, Ordinal, Stream, TemporaryFile, for_ever};
 
@@ -23,7 +23,7 @@ impl Network {
         let options = ModelOptions { capacity: GIB, budget, ..ModelOptions::default() };
         Self {
             gpu,
-            model: gpu.create_model(Ordinal(0), options).unwrap(),
+            model: gpu.models.create(Ordinal(0), options).unwrap(),
             weights: Vec::new(),
             file: TemporaryFile::new(),
         }
@@ -42,8 +42,8 @@ impl Network {
         sizes.iter().zip(&tags).for_each(|(size, tag)| file.write_all(&tag.to_ne_bytes().repeat(size / 4)).unwrap());
         let mut offset = 0;
         for (size, tag) in sizes.iter().zip(tags) {
-            let source = gpu.transfers().file(&network.file, offset, *size).unwrap();
-            let (_, address) = gpu.declare_weight(network.model, &source, None).unwrap();
+            let source = gpu.copies.transfers().file(&network.file, offset, *size).unwrap();
+            let (_, address) = gpu.models.declare(network.model, &source, None).unwrap();
             network.weights.push(Block::of(address, *size, tag));
             offset += *size as u64;
         }
@@ -55,19 +55,19 @@ impl Network {
         let tag = fastrand::u32(1..);
         let words = for_ever(vec![tag; size.div_ceil(4)]);
         // SAFETY: the words are leaked and never written again.
-        (self.gpu.transfers().memory(unsafe { HostBytes::new(words.as_ptr().cast(), size) }), tag)
+        (self.gpu.copies.transfers().memory(unsafe { HostBytes::new(words.as_ptr().cast(), size) }), tag)
     }
 
     pub fn declare(&mut self, size: usize, offset: Option<usize>) {
         let (source, tag) = self.source(size);
-        let (_, address) = self.gpu.declare_weight(self.model, &source, offset).unwrap();
+        let (_, address) = self.gpu.models.declare(self.model, &source, offset).unwrap();
         self.weights.push(Block::of(address, size, tag));
     }
 
     pub fn step_on(&self, ids: &[usize], stream: Stream) {
-        self.gpu.acquire(self.model, ids, stream).unwrap();
+        self.gpu.models.acquire(self.model, ids, stream).unwrap();
         ids.iter().for_each(|id| self.gpu.check(self.weights[*id], stream));
-        self.gpu.release(self.model, ids, stream).unwrap();
+        self.gpu.models.release(self.model, ids, stream).unwrap();
     }
 
     pub fn run(&self, order: impl IntoIterator<Item = usize>) {
@@ -80,10 +80,10 @@ impl Network {
     }
 
     pub fn stats(&self) -> ModelStats {
-        self.gpu.model_stats(self.model).unwrap()
+        self.gpu.models.stats(self.model).unwrap()
     }
 
     pub fn destroy(self) {
-        self.gpu.destroy_model(self.model).unwrap();
+        self.gpu.models.destroy(self.model).unwrap();
     }
 }

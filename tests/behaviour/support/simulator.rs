@@ -1,4 +1,4 @@
-//! The simulator's control keys. `docs/simulator.md` lists them.
+//! The simulator's control keys. `docs/internals/simulator.md` lists them.
 #![allow(unsafe_code)]
 
 use std::ffi::{CString, c_char};

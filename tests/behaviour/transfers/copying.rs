@@ -9,7 +9,7 @@ fn locked_sources_of_any_size_are_sent_without_waiting_for_the_stream() {
         let sources = all.map(|bytes| (gpu.memory(bytes), gpu.cuda.alloc(bytes.len() + 1).unwrap()));
         let (context, gate) = (gpu.context(), gpu.block(gpu.stream));
         for (source, address) in sources.iter().cycle().take(100) {
-            gpu.transfers().upload(context, gpu.stream, *address, source, true).unwrap();
+            gpu.copies.transfers().upload(context, gpu.stream, *address, source, true).unwrap();
             assert!(source.is_locked());
         }
         gate.open();
@@ -23,7 +23,7 @@ fn a_warm_upload_makes_no_call_but_its_copies_and_two_queries() {
         let (source, context) = (gpu.memory(unaligned_noise(MIB)), gpu.context());
         let address = gpu.try_send(&source, gpu.stream, true).unwrap();
         let before = gpu.sim().get("calls");
-        gpu.transfers().upload(context, gpu.stream, address, &source, true).unwrap();
+        gpu.copies.transfers().upload(context, gpu.stream, address, &source, true).unwrap();
         assert_eq!(gpu.sim().get("calls") - before, 3 + 2);
     });
 }
@@ -35,7 +35,7 @@ fn with_no_locked_memory_at_all_bytes_still_go_both_ways() {
         let sample = Sample::new(3, 5 * MIB);
         let address = gpu.try_send(&sample.source(gpu), gpu.stream, true).unwrap();
         let mut back = vec![0; 5 * MIB];
-        gpu.download(&mut back, address, gpu.stream).unwrap();
+        gpu.copies.download(&mut back, address, gpu.stream).unwrap();
         assert!(back == sample.bytes);
     });
 }
@@ -71,7 +71,7 @@ fn streams_that_are_held_up_neither_stall_another_nor_grow_the_ring_without_boun
         let gates = streams.map(|stream| gpu.block(stream));
         let buffers = gpu.sim().get("calls:cuMemHostAlloc");
         let copies = streams.map(|stream| gpu.try_send(&gpu.memory(held), stream, false).unwrap());
-        gpu.transfers().upload(context, gpu.stream, address, &gpu.memory(free), false).unwrap();
+        gpu.copies.transfers().upload(context, gpu.stream, address, &gpu.memory(free), false).unwrap();
         gpu.assert_holds(address, free, gpu.stream);
         assert_eq!(gpu.sim().get("calls:cuMemHostAlloc") - buffers, 64);
         gates.into_iter().for_each(Gate::open);
@@ -88,11 +88,11 @@ fn transfers_beside_a_capture_leave_it_intact_and_unlock_only_after_it() {
         gpu.capture(|| {
             gpu.cuda.fill(address, 0, 1, gpu.stream).unwrap();
             let source = gpu.memory(bytes);
-            let upload = |stream, repeated| gpu.transfers().upload(context, stream, address, &source, repeated);
+            let upload = |stream, repeated| gpu.copies.transfers().upload(context, stream, address, &source, repeated);
             assert_eq!(upload(gpu.stream, true).unwrap_err().kind, ErrorKind::Unsupported);
             upload(other, false).unwrap();
             gpu.on_another_thread(|| upload(other, true)).unwrap();
-            gpu.download(&mut back, address, other).unwrap();
+            gpu.copies.download(&mut back, address, other).unwrap();
             drop(source);
             assert!(gpu.cuda.is_page_locked(&(inside..inside + 1)));
         });
@@ -106,7 +106,7 @@ fn an_upload_survives_or_reports_a_failure_of_any_driver_call() {
         let (bytes, context) = (unaligned_noise(2 * MIB + 5), gpu.context());
         for (call, repeated) in (1..20).flat_map(|call| [(call, false), (call, true)]) {
             let (source, address) = (gpu.memory(bytes), gpu.cuda.alloc(bytes.len()).unwrap());
-            let upload = || gpu.transfers().upload(context, gpu.stream, address, &source, repeated);
+            let upload = || gpu.copies.transfers().upload(context, gpu.stream, address, &source, repeated);
             gpu.sim().set("fail_call", call);
             let outcome = upload();
             gpu.sim().set("fail_call", 0);

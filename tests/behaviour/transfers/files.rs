@@ -24,14 +24,14 @@ fn a_range_that_the_file_lacks_is_refused_at_once() {
     Machine::default().run(|gpu| {
         let sample = Sample::new(0, 1000);
         for (offset, len) in [(0, 1001), (999, 2), (1001, 0), (5, usize::MAX), (usize::MAX, 1)] {
-            sample.assert_blamed(gpu.transfers().file(&sample.path, offset as u64, len), offset, "ends at 1000");
+            sample.assert_blamed(gpu.copies.transfers().file(&sample.path, offset as u64, len), offset, "ends at 1000");
         }
         sample.writer().set_len(0).unwrap();
-        gpu.assert_arrives(&gpu.transfers().file(&sample.path, 0, 0).unwrap(), &[], true);
+        gpu.assert_arrives(&gpu.copies.transfers().file(&sample.path, 0, 0).unwrap(), &[], true);
         fs::remove_file(&sample.path).unwrap();
-        sample.assert_blamed(gpu.transfers().file(&sample.path, 7, 1), 7, "os error 2");
+        sample.assert_blamed(gpu.copies.transfers().file(&sample.path, 7, 1), 7, "os error 2");
         fs::create_dir(&sample.path).unwrap();
-        sample.assert_blamed(gpu.transfers().file(&sample.path, 7, 1), 7, "not a regular file");
+        sample.assert_blamed(gpu.copies.transfers().file(&sample.path, 7, 1), 7, "not a regular file");
         fs::remove_dir(&sample.path).unwrap();
     });
 }
@@ -62,7 +62,7 @@ fn assert_every_change_is_an_error(gpu: &Gpu) {
             continue;
         }
         change(&sample);
-        gpu.transfers().prepare(gpu.context(), std::slice::from_ref(&source));
+        gpu.copies.transfers().prepare(gpu.context(), std::slice::from_ref(&source));
         sample.assert_blamed(source.verify(), 4096, reason);
         sample.assert_blamed(gpu.try_send(&source, gpu.stream, true), 4096, reason);
     }
@@ -82,7 +82,7 @@ fn a_file_that_changes_is_an_error_through_the_ring_too() {
 fn a_file_that_is_cut_short_while_it_is_read_is_an_error_and_the_ring_recovers() {
     Machine::default().variable("VRAMP_MAX_LOCKED", 0).simulate(|gpu| {
         let sample = Sample::new(70 * MIB, MIB);
-        let (source, gate) = (gpu.transfers().whole_file(&sample.path).unwrap(), gpu.block(gpu.stream));
+        let (source, gate) = (gpu.copies.transfers().whole_file(&sample.path).unwrap(), gpu.block(gpu.stream));
         let outcome = std::thread::scope(|threads| {
             threads.spawn(|| {
                 while gpu.sim().get("calls:cuEventSynchronize") == 0 {
@@ -106,7 +106,7 @@ fn a_new_link_is_no_change_and_a_rewritten_file_can_be_opened_again() {
         let mut sample = Sample::new(0, 2 * MIB);
         let (old, link) = (sample.source(gpu), sample.path.with_extension("link"));
         fs::hard_link(&sample.path, &link).unwrap();
-        let by_link = gpu.transfers().whole_file(&link).unwrap();
+        let by_link = gpu.copies.transfers().whole_file(&link).unwrap();
         gpu.assert_arrives(&old, &sample.bytes, true);
         fs::rename(link, TemporaryFile::new()).unwrap();
         assert!(old.verify().is_ok() && by_link.verify().is_err_and(|error| error.message.contains(".link, at")));

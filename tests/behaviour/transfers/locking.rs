@@ -132,7 +132,7 @@ fn prepared_sources_become_locked_and_may_be_dropped_at_any_time() {
         let sample = Sample::new(0, 4 * MIB);
         let sources = [sample.source(gpu), gpu.memory(unaligned_noise(MIB))];
         gpu.assert_arrives(&sources[0], &sample.bytes, false);
-        gpu.transfers().prepare(gpu.context(), &sources);
+        gpu.copies.transfers().prepare(gpu.context(), &sources);
         while !sources.iter().all(Source::is_locked) {
             std::thread::sleep(Duration::from_millis(1));
         }
@@ -140,7 +140,7 @@ fn prepared_sources_become_locked_and_may_be_dropped_at_any_time() {
         let bytes = unaligned_noise(MIB);
         for _ in 0..200 {
             let source = gpu.memory(bytes);
-            gpu.transfers().prepare(gpu.context(), std::slice::from_ref(&source));
+            gpu.copies.transfers().prepare(gpu.context(), std::slice::from_ref(&source));
             std::thread::yield_now();
             drop(source);
             assert_eq!(gpu.sim().get("registered_bytes"), 0);
@@ -152,12 +152,12 @@ fn prepared_sources_become_locked_and_may_be_dropped_at_any_time() {
 fn locking_that_is_still_queued_when_its_context_ends_is_dropped() {
     Machine::default().simulate(|gpu| {
         let sources: Vec<_> = (0..64).map(|_| gpu.memory(unaligned_noise(256 * KIB))).collect();
-        gpu.transfers().closing(|| {
-            gpu.transfers().prepare(gpu.context(), &sources);
-            gpu.transfers().forget_context(gpu.context());
+        gpu.copies.transfers().closing(|| {
+            gpu.copies.transfers().prepare(gpu.context(), &sources);
+            gpu.copies.transfers().forget_context(gpu.context());
         });
         let later = [gpu.memory(unaligned_noise(MIB))];
-        gpu.transfers().prepare(gpu.context(), &later);
+        gpu.copies.transfers().prepare(gpu.context(), &later);
         while !later[0].is_locked() {
             std::thread::sleep(Duration::from_millis(1));
         }
@@ -192,7 +192,7 @@ fn a_copy_is_booked_once_and_outlives_what_it_was_made_from() {
     Machine::default().run(|gpu| {
         let sample = Sample::new(5, 5 * MIB + 3);
         gpu.free(gpu.alloc(MIB));
-        let copy = gpu.transfers().copy_of(&sample.source(gpu)).unwrap();
+        let copy = gpu.copies.transfers().copy_of(&sample.source(gpu)).unwrap();
         sample.writer().set_len(0).unwrap();
         assert_eq!(gpu.books().host_bytes, sample.bytes.len());
         gpu.assert_arrives(&copy, &sample.bytes, true);
@@ -206,8 +206,8 @@ fn a_copy_is_booked_once_and_outlives_what_it_was_made_from() {
 fn past_the_host_budget_a_copy_of_memory_stays_pageable_and_a_copy_of_a_file_is_refused() {
     Machine::default().variable("VRAMP_MAX_HOST", "4M").run(|gpu| {
         let (sample, bytes) = (Sample::new(0, 5 * MIB), unaligned_noise(5 * MIB));
-        assert_eq!(gpu.transfers().copy_of(&sample.source(gpu)).err().unwrap().kind, ErrorKind::OutOfHostMemory);
-        let copy = gpu.transfers().copy_of(&gpu.memory(bytes)).unwrap();
+        assert_eq!(gpu.copies.transfers().copy_of(&sample.source(gpu)).err().unwrap().kind, ErrorKind::OutOfHostMemory);
+        let copy = gpu.copies.transfers().copy_of(&gpu.memory(bytes)).unwrap();
         gpu.assert_arrives(&copy, bytes, true);
         assert!(!copy.is_locked());
     });

@@ -46,7 +46,7 @@ impl Sample {
     }
 
     fn source(&self, gpu: &Gpu) -> Source {
-        gpu.transfers().file(&self.path, self.offset as u64, self.bytes.len()).unwrap()
+        gpu.copies.transfers().file(&self.path, self.offset as u64, self.bytes.len()).unwrap()
     }
 
     fn writer(&self) -> File {
@@ -87,12 +87,12 @@ impl Gpu {
     }
 
     fn memory(&self, bytes: &'static [u8]) -> Source {
-        self.transfers().memory(host_bytes(bytes))
+        self.copies.transfers().memory(host_bytes(bytes))
     }
 
     fn try_send(&self, source: &Source, stream: Stream, repeated: bool) -> Result<usize> {
         let address = self.cuda.alloc(source.len().max(1)).unwrap();
-        self.transfers().upload(self.context(), stream, address, source, repeated).map(|()| address)
+        self.copies.transfers().upload(self.context(), stream, address, source, repeated).map(|()| address)
     }
 
     #[track_caller]

@@ -66,9 +66,9 @@ fn open_device() -> Outcome<Client> {
 }
 
 fn show_passes(client: &Client, out: &mut impl Write) -> Outcome {
-    let runtime = vramp::hooks::attach()?;
-    runtime.configure(Some(CAP.to_string().parse()?), None);
-    let mut model = Model::new(runtime, client, DEVICE)?;
+    let process = vramp::hooks::attach()?;
+    process.change_settings(&[("max_vram", &CAP.to_string())])?;
+    let mut model = Model::new(process, client, DEVICE)?;
 
     writeln!(out, "A {} model in {LAYERS} layers, under a cap of {}.\n", Bytes(LAYERS * LAYER_SIZE), Bytes(CAP))?;
     writeln!(out, "pass  kept  loaded  streamed  allocations replayed")?;
@@ -85,7 +85,7 @@ fn show_passes(client: &Client, out: &mut impl Write) -> Outcome {
         writeln!(out)?;
     }
 
-    let stats = runtime.stats(DEVICE)?;
+    let stats = process.stats(DEVICE)?;
     let (verified, peak, evicted) = (Bytes(model.verified_bytes), Bytes(stats.peak_held_bytes), stats.evicted_bytes);
     if stats.peak_held_bytes > CAP {
         return Err(Status::Failed.because(format!("the peak of {peak} is over the cap")));

@@ -1,9 +1,10 @@
 //! A stand-in for a neural network. Each layer copies its weights to an activation, which is read back and checked.
 
+use vramp::api::{GraphHandle, RegionHandle};
+use vramp::clients::region::{RegionOptions, Signature};
 use vramp::driver::{Client, Ordinal, Stream};
-use vramp::runtime::{GraphHandle, RegionHandle, Runtime};
+use vramp::process::Process;
 use vramp::size::MIB;
-use vramp::weights::{RegionOptions, Signature};
 
 use crate::failure::{Outcome, Status};
 
@@ -25,7 +26,7 @@ pub struct Pass {
 }
 
 pub struct Model<'a> {
-    runtime: &'a Runtime,
+    process: &'a Process,
     client: &'a Client,
     region: RegionHandle,
     base: usize,
@@ -38,15 +39,15 @@ pub struct Model<'a> {
 }
 
 impl<'a> Model<'a> {
-    pub fn new(runtime: &'a Runtime, client: &'a Client, device: Ordinal) -> Outcome<Self> {
+    pub fn new(process: &'a Process, client: &'a Client, device: Ordinal) -> Outcome<Self> {
         let options = RegionOptions { size: LAYERS * LAYER_SIZE, page_size: Some(LAYER_SIZE), ..Default::default() };
-        let region = runtime.create_region(device, &options)?;
+        let region = process.regions.create(device, &options)?;
         Ok(Self {
-            runtime,
+            process,
             client,
             region,
-            base: runtime.region_stats(region)?.base,
-            graph: runtime.create_graph(STREAM, Default::default())?,
+            base: process.regions.stats(region)?.base,
+            graph: process.graphs.create(STREAM, Default::default())?,
             noise: noise(LAYER_SIZE + LAYERS * WINDOW_STEP),
             uploaded: [None; LAYERS],
             read_back: vec![0; LAYER_SIZE],
@@ -55,16 +56,16 @@ impl<'a> Model<'a> {
     }
 
     pub fn run_pass(&mut self) -> Outcome<Pass> {
-        let (mut pass, before) = (Pass::default(), self.runtime.graph_stats(self.graph)?);
-        self.runtime.begin_pass(self.graph)?;
+        let (mut pass, before) = (Pass::default(), self.process.graphs.stats(self.graph)?);
+        self.process.graphs.begin_pass(self.graph)?;
         for layer in 0..LAYERS {
-            match self.runtime.fault(self.region, layer * LAYER_SIZE, LAYER_SIZE)? {
+            match self.process.regions.fault(self.region, layer * LAYER_SIZE, LAYER_SIZE)? {
                 Some(signature) => self.run_resident(layer, signature, &mut pass)?,
                 None => self.run_streamed(layer, &mut pass)?,
             }
         }
-        self.runtime.pop_scope(self.graph)?;
-        let after = self.runtime.graph_stats(self.graph)?;
+        self.process.graphs.pop_scope(self.graph)?;
+        let after = self.process.graphs.stats(self.graph)?;
         pass.replayed = after.replayed - before.replayed;
         pass.allocations = pass.replayed + (after.placed - before.placed) + (after.heap_served - before.heap_served);
         Ok(pass)
@@ -72,7 +73,7 @@ impl<'a> Model<'a> {
 
     /// Pressure lowers the region's watermark, and it stays down until the model asks again.
     pub fn take_memory_back(&self) -> Outcome {
-        Ok(self.runtime.prioritize(self.region)?)
+        Ok(self.process.regions.prioritize(self.region)?)
     }
 
     fn run_resident(&mut self, layer: usize, signature: Signature, pass: &mut Pass) -> Outcome {
@@ -83,19 +84,19 @@ impl<'a> Model<'a> {
             self.client.upload(self.base + offset, self.weights(layer))?;
             pass.loaded += 1;
         }
-        self.runtime.push_scope(self.graph, "resident layer")?;
+        self.process.graphs.push_scope(self.graph, "resident layer")?;
         self.compute(layer, self.base + offset)?;
-        self.runtime.pop_scope(self.graph)?;
-        Ok(self.runtime.unpin(self.region, offset, LAYER_SIZE, &[STREAM])?)
+        self.process.graphs.pop_scope(self.graph)?;
+        Ok(self.process.regions.unpin(self.region, offset, LAYER_SIZE, &[STREAM])?)
     }
 
     fn run_streamed(&mut self, layer: usize, pass: &mut Pass) -> Outcome {
-        self.runtime.push_scope(self.graph, "streamed layer")?;
+        self.process.graphs.push_scope(self.graph, "streamed layer")?;
         let temporary = self.client.alloc_async(LAYER_SIZE, STREAM)?;
         self.client.upload(temporary, self.weights(layer))?;
         self.compute(layer, temporary)?;
         self.client.free_async(temporary, STREAM)?;
-        self.runtime.pop_scope(self.graph)?;
+        self.process.graphs.pop_scope(self.graph)?;
         pass.streamed += 1;
         Ok(())
     }

@@ -3,12 +3,12 @@
 use std::process::Command;
 use std::time::Instant;
 
+use vramp::clients::region::RegionOptions;
 use vramp::driver::{Client, Code, Ordinal};
 use vramp::os::host_memory::Reading;
-use vramp::runtime::Runtime;
+use vramp::process::Process;
 use vramp::settings::{LOG, MAX_LOCKED, Mode, Settings, TRACE};
 use vramp::size::{Bytes, GIB, MIB};
-use vramp::weights::RegionOptions;
 
 use super::{Finding, Verdict};
 use crate::failure::{Outcome, Status};
@@ -62,8 +62,8 @@ pub fn run_all() -> Vec<Finding> {
     let advice = "Install the GPU's driver, or give the container the GPU. `vramp demo` runs without one.";
     let (true, Ok(client)) = (found.add("driver", None, driver, advice), &client) else { return found.0 };
 
-    let runtime = vramp::hooks::attach();
-    let attached = runtime.clone().map_err(Into::into).and_then(|_| match Settings::from_environment().mode {
+    let process = vramp::hooks::attach();
+    let attached = process.clone().map_err(Into::into).and_then(|_| match Settings::from_environment().mode {
         Mode::Off => Ok((Verdict::Skipped, "VRAMP_MODE is off, so nothing is detoured".into())),
         _ => works("the driver's entry points are detoured"),
     });
@@ -73,12 +73,12 @@ pub fn run_all() -> Vec<Finding> {
         attached,
         "Another tool may have patched the driver, or the system forbids it. Try without profilers and overlays.",
     );
-    let Ok(runtime) = runtime else { return found.0 };
-    runtime.keep_quiet();
+    let Ok(process) = process else { return found.0 };
+    process.keep_quiet();
     // The trials set a cap of their own.
-    let _ = runtime.change_settings(&[("max_vram", "0")]);
+    let _ = process.change_settings(&[("max_vram", "0")]);
     for device in client.devices() {
-        let (gpu, on) = (Gpu { client, runtime, device }, Some(device));
+        let (gpu, on) = (Gpu { client, process, device }, Some(device));
         if found.add("device", on, gpu.start(), "Another program may have it to itself, or have filled it.") {
             found.add("host budget", on, gpu.host_budget(), "Little can be locked or spilled. Raise --max-host.");
             found.add("cap", on, gpu.try_cap(), "Unset VRAMP_MODE. If that is not it, report this output.");
@@ -136,7 +136,7 @@ fn describe_driver(client: &Client) -> Trial {
 
 struct Gpu<'a> {
     client: &'a Client,
-    runtime: &'static Runtime,
+    process: &'static Process,
     device: Ordinal,
 }
 
@@ -146,13 +146,13 @@ impl Gpu<'_> {
         let (name, memory) = (self.client.device_name(self.device)?, self.client.memory_info()?);
         let shared = if self.client.is_integrated(self.device) { ", shared with the host" } else { "" };
         let detail = format!("{name}, with {} free of {}{shared}", Bytes(memory.free), Bytes(memory.total));
-        let needed = self.runtime.stats(self.device)?.headroom_bytes + 2 * SAMPLE;
+        let needed = self.process.stats(self.device)?.headroom_bytes + 2 * SAMPLE;
         require(memory.free >= needed, &format!("{detail}; the trials need {}", Bytes(needed)))?;
         works(detail)
     }
 
     fn host_budget(&self) -> Trial {
-        let budget = self.runtime.stats(self.device)?.max_host_bytes;
+        let budget = self.process.stats(self.device)?.max_host_bytes;
         if budget == 0 && Settings::from_environment().mode == Mode::Off {
             return Ok((Verdict::Skipped, "VRAMP_MODE is off".into()));
         }
@@ -160,11 +160,11 @@ impl Gpu<'_> {
     }
 
     fn try_cap(&self) -> Trial {
-        let spills = || self.runtime.stats(self.device).map(|stats| stats.spills);
-        self.runtime.configure(Some(SAMPLE.to_string().parse()?), None);
+        let spills = || self.process.stats(self.device).map(|stats| stats.spills);
+        self.process.change_settings(&[("max_vram", &SAMPLE.to_string())])?;
         let outcomes =
             [SAMPLE / 2, 2 * SAMPLE].map(|size| self.client.alloc(size).and_then(|block| self.client.free(block)));
-        self.runtime.configure(Some("0".parse()?), None);
+        self.process.change_settings(&[("max_vram", "0")])?;
         let [within, beyond] = outcomes;
         within?;
         let is_refused = beyond.is_err_and(|error| error.code == Code::OUT_OF_MEMORY);
@@ -173,27 +173,28 @@ impl Gpu<'_> {
     }
 
     fn try_mapping(&self) -> Trial {
-        let (runtime, written, mut read) = (self.runtime, *b"vramp doctor", [0; 12]);
-        let region = runtime.create_region(self.device, &RegionOptions { size: SAMPLE, ..RegionOptions::default() })?;
-        require(runtime.fault(region, 0, SAMPLE)?.is_some(), "the device has no room for the trial")?;
-        let across_pages = runtime.region_stats(region)?.base + SAMPLE / 2 - 6;
+        let (process, written, mut read) = (self.process, *b"vramp doctor", [0; 12]);
+        let region =
+            process.regions.create(self.device, &RegionOptions { size: SAMPLE, ..RegionOptions::default() })?;
+        require(process.regions.fault(region, 0, SAMPLE)?.is_some(), "the device has no room for the trial")?;
+        let across_pages = process.regions.stats(region)?.base + SAMPLE / 2 - 6;
         self.client.upload(across_pages, &written).and_then(|()| self.client.download(across_pages, &mut read))?;
-        runtime.unpin(region, 0, SAMPLE, &[])?;
-        let evicted = runtime.evict(region, SAMPLE)?;
-        runtime.destroy_region(region)?;
+        process.regions.unpin(region, 0, SAMPLE, &[])?;
+        let evicted = process.regions.evict(region, SAMPLE)?;
+        process.regions.destroy(region)?;
         require(read == written && evicted == SAMPLE, "mapped memory did not keep its bytes, or could not be evicted")?;
         works("pages are mapped on demand, keep their bytes and are evicted")
     }
 
     fn try_locking(&self) -> Trial {
-        let (runtime, limit) = (self.runtime, self.runtime.transfers().lock_limit());
+        let (process, limit) = (self.process, self.process.copies.transfers().lock_limit());
         if limit < SAMPLE {
             return warning_if(true, format!("{} allows only {}", MAX_LOCKED.variable, Bytes(limit)));
         }
-        let (buffer, _) = runtime.create_host_buffer(SAMPLE, 0)?;
+        let (buffer, _) = process.host_buffers.create(SAMPLE, 0)?;
         let locked =
-            runtime.resize_host_buffer(buffer, SAMPLE).and_then(|()| runtime.lock_host_buffer(buffer, 0, SAMPLE));
-        runtime.destroy_host_buffer(buffer)?;
+            process.host_buffers.resize(buffer, SAMPLE).and_then(|()| process.host_buffers.lock(buffer, 0, SAMPLE));
+        process.host_buffers.destroy(buffer)?;
         match locked {
             Ok(()) => works("host memory is page-locked in place"),
             Err(error) => warning_if(true, format!("{} cannot be page-locked: {error}", Bytes(SAMPLE))),

@@ -1,0 +1,163 @@
+//! Which page lies under each address, and which other devices may touch it.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use crate::driver::{Code, Driver, DriverError, DriverResult, Grant, MemoryHandle, Ordinal, twice};
+use crate::sync;
+
+/// The pauses before each new try at a call that answered "not ready".
+const BACK_OFF: [Duration; 3] = [Duration::from_micros(50), Duration::from_micros(400), Duration::from_millis(3)];
+
+/// What a mapping stands in for, which decides who may touch it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Usage {
+    /// `cuMemAlloc` memory, which other processes and network cards may be given too.
+    Plain,
+    /// Stream-ordered memory, which follows the default pool's access list.
+    Pooled,
+    /// Regions and scratch buffers. They follow peer access, as plain memory does.
+    Fixed,
+}
+
+impl Usage {
+    fn list(self) -> usize {
+        usize::from(self == Self::Pooled)
+    }
+}
+
+struct Mapping<Page> {
+    end: usize,
+    usage: Usage,
+    page: Page,
+    /// The driver does not have it, since the device is asleep or its neighbours could not be unmapped.
+    is_dormant: bool,
+}
+
+/// Calls that changed the device's memory map.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counts {
+    pub maps: u64,
+    pub unmaps: u64,
+    pub retries: u64,
+    pub failed_releases: u64,
+}
+
+/// `Page` is the caller's name for a page.
+pub struct Mappings<Page> {
+    driver: &'static Driver,
+    device: Ordinal,
+    peers: [Vec<Grant>; 2],
+    /// Grants that some mappings may lack, or still have, because a change failed.
+    in_doubt: [Vec<Grant>; 2],
+    by_start: BTreeMap<usize, Mapping<Page>>,
+    pub counts: Counts,
+}
+
+impl<Page: Copy> Mappings<Page> {
+    pub fn new(driver: &'static Driver, device: Ordinal) -> Self {
+        let (peers, in_doubt, by_start, counts) = Default::default();
+        Self { driver, device, peers, in_doubt, by_start, counts }
+    }
+
+    /// In the order of their addresses.
+    pub fn iter(&self) -> impl Iterator<Item = (Range<usize>, Page)> {
+        self.by_start.iter().map(|(start, mapping)| (*start..mapping.end, mapping.page))
+    }
+
+    /// Whether the driver has nothing mapped there.
+    pub fn is_vacant(&self, range: Range<usize>) -> bool {
+        self.by_start.range(range).all(|(_, mapping)| mapping.is_dormant)
+    }
+
+    /// Maps a page under each range. A failure comes with how many were mapped, which the caller must unmap.
+    pub fn map(
+        &mut self,
+        ranges: &[Range<usize>],
+        pages: &[Page],
+        handle_of: impl Fn(Page) -> MemoryHandle,
+        usage: Usage,
+    ) -> Result<(), (usize, DriverError)> {
+        let (driver, grants) = (self.driver, self.grants(usage));
+        for (done, (range, page)) in ranges.iter().zip(pages).enumerate() {
+            self.insist(|| driver.map(range.start, range.len(), handle_of(*page))).map_err(|error| (done, error))?;
+            self.counts.maps += 1;
+        }
+        for run in ranges.chunk_by(|left, right| left.end == right.start && !driver.quirks().one_mapping_per_call) {
+            let (start, end) = (run[0].start, run[run.len() - 1].end);
+            self.insist(|| driver.set_access(start, end - start, &grants)).map_err(|error| (ranges.len(), error))?;
+        }
+        for (range, &page) in ranges.iter().zip(pages) {
+            self.by_start.insert(range.start, Mapping { end: range.end, usage, page, is_dormant: false });
+        }
+        Ok(())
+    }
+
+    fn insist(&mut self, call: impl Fn() -> DriverResult) -> DriverResult {
+        for pause in BACK_OFF {
+            match call() {
+                Err(DriverError { code: Code::NOT_READY, .. }) => self.counts.retries += 1,
+                result => return result,
+            }
+            sync::sleep(pause);
+        }
+        call()
+    }
+
+    /// Removes the `count` mappings that fill a range, and says whether the driver agreed.
+    pub fn unmap(&mut self, range: Range<usize>, count: usize) -> bool {
+        let are_all_there = self.by_start.range(range.clone()).all(|(_, mapping)| !mapping.is_dormant);
+        let unmapped = if are_all_there && (count == 1 || !self.driver.quirks().one_mapping_per_call) {
+            self.driver.unmap(range.start, range.len())
+        } else {
+            let starts: Vec<_> = self.by_start.range(range.clone()).map(|(start, _)| *start).collect();
+            starts.into_iter().try_for_each(|start| self.suspend(start))
+        };
+        match unmapped {
+            Ok(()) => {
+                self.by_start.extract_if(range, |_, _| true).for_each(drop);
+                self.counts.unmaps += count as u64;
+            }
+            Err(_) => self.counts.failed_releases += 1,
+        }
+        unmapped.is_ok()
+    }
+
+    /// Takes a mapping from the driver, and keeps its record.
+    pub fn suspend(&mut self, start: usize) -> DriverResult {
+        let Some(mapping) = self.by_start.get_mut(&start).filter(|mapping| !mapping.is_dormant) else { return Ok(()) };
+        self.driver.unmap(start, mapping.end - start).map(|()| mapping.is_dormant = true)
+    }
+
+    /// Gives a suspended mapping back to the driver, with the page's new handle.
+    pub fn revive(&mut self, start: usize, handle: MemoryHandle) -> DriverResult {
+        let Some(mapping) = self.by_start.get(&start).filter(|mapping| mapping.is_dormant) else { return Ok(()) };
+        let (driver, size, grants) = (self.driver, mapping.end - start, self.grants(mapping.usage));
+        self.insist(|| driver.map(start, size, handle))?;
+        self.by_start.entry(start).and_modify(|mapping| mapping.is_dormant = false);
+        self.insist(|| driver.set_access(start, size, &grants))
+    }
+
+    fn grants(&self, usage: Usage) -> SmallVec<[Grant; 1]> {
+        self.peers[usage.list()].iter().copied().chain([Grant::read_write(self.device)]).collect()
+    }
+
+    /// Replaces the other devices' rights, for present and future mappings.
+    pub fn set_peers(&mut self, usage: Usage, peers: Vec<Grant>) -> DriverResult {
+        let mut old = std::mem::replace(&mut self.peers[usage.list()], peers.clone());
+        let in_doubt = std::mem::take(&mut self.in_doubt[usage.list()]);
+        old.retain(|old| in_doubt.iter().all(|doubted| doubted.location != old.location));
+        let gone = old.iter().chain(&in_doubt).filter(|old| peers.iter().all(|new| new.location != old.location));
+        let added = peers.iter().filter(|new| !old.contains(new)).copied();
+        let changes: Vec<_> = gone.map(|grant| grant.revoked()).chain(added).collect();
+        let affected = self.by_start.iter().filter(|(_, held)| held.usage.list() == usage.list() && !held.is_dormant);
+        let apply = |(start, held): (&usize, &Mapping<Page>)| {
+            twice(|| self.driver.set_access(*start, held.end - start, &changes))
+        };
+        let applied = if changes.is_empty() { Ok(()) } else { affected.map(apply).fold(Ok(()), Result::and) };
+        applied.inspect_err(|_| self.in_doubt[usage.list()] = changes)
+    }
+}

@@ -1,0 +1,189 @@
+//! When a model needs a new plan, and putting one into force.
+
+use std::sync::Arc;
+
+use super::Model;
+use super::budget::{Activations, Supply};
+use super::catalog::Weight;
+use super::planning::Draft;
+use crate::plan::{self, Estimate, Plan, SourceKind};
+use crate::residency::Residency;
+use crate::size::{Bytes, MIB};
+
+/// PCIe 4 with sixteen lanes. It stands in until enough has been copied to tell.
+const ASSUMED_LINK_SPEED: f64 = 24e9;
+const BYTES_TO_KNOW_LINK_SPEED: usize = 256 * MIB;
+/// The timings are first trusted after this many passes.
+const PASSES_TO_TIME: u64 = 2;
+
+impl Model {
+    fn pass(&self) -> usize {
+        self.schedule.order.len()
+    }
+
+    /// Notes an acquire, and says whether the plan is due for a review.
+    pub fn note_step(&mut self, ids: &[usize], after_another_model: bool) -> bool {
+        // Holding most of the model at once, as for a CUDA graph, says nothing of how it would stream.
+        let is_wholesale = ids.len() > 2 && 2 * ids.len() > self.catalog.count();
+        if !is_wholesale && self.schedule.learn(ids) {
+            self.planning.order_changed();
+        }
+        // Otherwise a model that has slept would stream until its next review, however much room there is.
+        let has_lost_all = self.paging.squeezed && self.held_bytes() == 0;
+        self.budget.step(after_another_model) || self.planning.plan.is_none() || has_lost_all
+    }
+
+    pub fn note_activations(&mut self, now: Activations) {
+        self.budget.note_activations(now, self.pass());
+    }
+
+    pub fn activations_need(&self, now: Activations) -> usize {
+        // Beside their full host they have had to make do, and they grow as soon as they have room.
+        let pent_up = if self.is_guest && self.budget.planned == 0 { now.reserved / 2 } else { 0 };
+        self.budget.activations_need(now) + pent_up
+    }
+
+    pub fn activation_bytes(&self) -> usize {
+        self.budget.activation_bytes
+    }
+
+    pub fn read_meter(&mut self) {
+        let Self { link: Some(link), readings, planning, schedule, catalog, .. } = self else { return };
+        let (order, seen) = (&schedule.order, &mut planning.seen_seconds);
+        seen.resize(order.len(), f64::INFINITY);
+        let is_timing = planning.step_seconds.is_none();
+        // Each position is the one after its step. The time between two waits is shared out by size.
+        link.meter.read(readings, |from, to, seconds| {
+            if is_timing && from.max(to) < order.len() {
+                let steps = (0..(to + order.len() - from) % order.len())
+                    .map(|step| (from + step + order.len() - 1) % order.len());
+                let size =
+                    |step| order.step(step).iter().map(|id| catalog.weights[*id].source.len() as f64).sum::<f64>();
+                let total = steps.clone().map(size).sum::<f64>().max(1.0);
+                steps.for_each(|step| seen[step] = seen[step].min(seconds * size(step) / total));
+            }
+        });
+    }
+
+    fn link_speed(&self) -> f64 {
+        let (bytes, seconds) = (self.readings.measured_bytes, self.readings.link_busy.as_secs_f64());
+        if bytes >= BYTES_TO_KNOW_LINK_SPEED && seconds > 0.0 { bytes as f64 / seconds } else { ASSUMED_LINK_SPEED }
+    }
+
+    pub fn begin_draft(&mut self) -> Draft {
+        self.schedule.cover(self.catalog.weights.len());
+        let describe = |weight: &Weight| plan::Weight {
+            offset: weight.offset,
+            size: weight.source.len(),
+            // Host memory is page-locked as soon as it streams.
+            source: if weight.source.is_file() { SourceKind::File } else { SourceKind::Locked },
+        };
+        Draft {
+            cache: std::mem::take(&mut self.planning.cache),
+            page_size: self.catalog.page_size,
+            weights: self.catalog.weights.iter().map(describe).collect(),
+            order: self.schedule.order.clone(),
+            limit: self.budget.limit,
+            activation_bytes: self.budget.activation_bytes,
+            least_ring_pages: self.planning.least_ring_pages,
+            link_bytes_per_second: self.link_speed(),
+            step_seconds: self.planning.step_seconds.clone().unwrap_or_default(),
+        }
+    }
+
+    pub fn end_draft(&mut self, draft: Draft) {
+        (self.planning.plans_made, self.planning.cache) = (draft.cache.plans_made(), draft.cache);
+    }
+
+    /// The budget that it would get if it took all that it could.
+    pub fn largest_budget(&self, supply: Supply) -> usize {
+        self.budget.offer(supply, self.pass(), true)
+    }
+
+    /// Review it next.
+    pub fn set_limit(&mut self, limit: Option<usize>) {
+        (self.budget.limit, self.planning.plan) = (limit, None);
+    }
+
+    /// Once the first timings are in, it plans with them. This then gives the budget and the plan for them to beat.
+    pub fn adopt_timings(&mut self) -> Option<(usize, Arc<Plan>)> {
+        let plan = self.planning.plan.clone().filter(|_| self.planning.step_seconds.is_none())?;
+        if plan.estimate.streamed_bytes == 0 || self.budget.passes_since_plan(self.pass()) < PASSES_TO_TIME {
+            return None;
+        }
+        let seen = &self.planning.seen_seconds;
+        // The host runs ahead of the device, so the timings may not be in yet.
+        if 10 * seen.iter().filter(|seconds| seconds.is_finite()).count() < 9 * self.pass() {
+            return None;
+        }
+        self.planning.step_seconds =
+            Some(seen.iter().map(|seconds| if seconds.is_finite() { *seconds } else { 0.0 }).collect());
+        Some((self.budget.planned, plan))
+    }
+
+    /// Says whether the ring has outgrown its plan a second time, which shows that the program holds more at once.
+    fn adopt_ring_size(&mut self) -> bool {
+        let pages = self.paging.ring_bytes() / self.catalog.page_size;
+        let is_outgrown = self.planning.plan.as_ref().is_some_and(|plan| (1..pages).contains(&plan.ring_pages));
+        let is_again = is_outgrown
+            && self.planning.outgrown_at.replace(self.paging.remaps).is_some_and(|then| then < self.paging.remaps);
+        let is_news = is_again && pages > self.planning.least_ring_pages;
+        if is_news {
+            self.planning.least_ring_pages = pages + pages / 2;
+        }
+        is_news
+    }
+
+    /// Gives the budget to plan for, if a new plan is called for.
+    pub fn review(
+        &mut self,
+        residency: &mut Residency,
+        supply: Supply,
+        greedy: bool,
+        can_be_faster: bool,
+    ) -> Option<usize> {
+        let (pass, has_news) = (self.pass(), can_be_faster | self.adopt_ring_size());
+        self.describe(residency);
+        let Some(plan) = self.planning.plan.clone() else { return Some(self.budget.offer(supply, pass, greedy)) };
+        let Estimate { resident_bytes, ring_bytes, least_budget, .. } = plan.estimate;
+        if self.paging.squeezed || (supply.plain < resident_bytes + ring_bytes && self.budget.planned > least_budget) {
+            self.budget.note_squeeze(pass);
+            return Some(self.budget.offer(supply, pass, greedy));
+        }
+        let (offered, whole) = (self.budget.offer(supply, pass, greedy), plan.used_pages() * self.catalog.page_size);
+        let can_grow = self.budget.is_worth_growing(offered, whole, pass) || (greedy && offered > self.budget.planned);
+        if plan.ring_pages > 0 && can_grow {
+            return Some(offered);
+        }
+        // What was held when the plan came into force, or was mapped for weights held together, can go now.
+        if !has_news && self.held_bytes() > resident_bytes + ring_bytes {
+            self.conform(residency, &plan);
+            self.schedule.restart();
+        }
+        has_news.then_some(self.budget.planned)
+    }
+
+    /// Goes back to the order of declaration, and says whether there was a learned one.
+    pub fn unlearn(&mut self) -> bool {
+        self.schedule.unlearn().then(|| self.planning.order_changed()).is_some()
+    }
+
+    /// Puts a plan into force, and says how much memory it counts on.
+    pub fn adopt(&mut self, residency: &mut Residency, budget: usize, plan: Arc<Plan>) -> usize {
+        let Estimate { resident_bytes, ring_bytes, streamed_bytes, .. } = plan.estimate;
+        tracing::debug!(budget = %Bytes(budget), steps = self.pass(), ring = %Bytes(ring_bytes), streamed = %Bytes(streamed_bytes), "planned");
+        self.conform(residency, &plan);
+        self.blocker = None;
+        self.schedule.set_segments(&plan.segment_ends);
+        self.budget.note_plan(budget);
+        self.planning.plan = Some(plan);
+        resident_bytes + ring_bytes
+    }
+
+    fn conform(&mut self, residency: &mut Residency, plan: &Plan) {
+        let resident = self.paging.resident_bytes();
+        self.paging.adopt(residency, &mut self.catalog, plan);
+        residency.owners.note_dropped(self.id, resident - self.paging.resident_bytes());
+        self.describe(residency);
+    }
+}

@@ -1,0 +1,89 @@
+//! What a pointer query should say of an address in the arena.
+
+use std::ops::Range;
+
+use crate::clients::heap::PlainBlock;
+use crate::device::{Devices, Labels, Locked, Source};
+use crate::driver::{Code, Context, DriverError, Ordinal, Pool};
+use crate::os;
+use crate::residency::State;
+
+pub enum Pointer {
+    /// The driver knows best.
+    Foreign,
+    /// It may be mapped, but nothing is allocated there.
+    Dead,
+    Live(PointerFacts),
+}
+
+pub struct PointerFacts {
+    pub range: Range<usize>,
+    pub kind: PointerKind,
+    pub device: Ordinal,
+    pub sync_memops: bool,
+}
+
+#[derive(Clone, Copy)]
+pub enum PointerKind {
+    Plain {
+        buffer_id: usize,
+        context: Context,
+        exportable: bool,
+    },
+    Pooled {
+        buffer_id: usize,
+        pool: Pool,
+    },
+    /// A region, a model or a scratch buffer, which is device memory whether or not it has a page now.
+    Fixed,
+}
+
+pub fn describe(devices: &Devices, address: usize) -> Pointer {
+    let owner = devices.lock_owner(address);
+    owner.map_or(Pointer::Foreign, |mut state| facts(&mut state, address).map_or(Pointer::Dead, Pointer::Live))
+}
+
+/// CUDA refuses the flag on mapped memory, so every context that reaches the memory gets it, for all its copies.
+/// HIP has no such contexts, and is asked by `forward`.
+pub fn set_sync_memops(devices: &Devices, address: usize, value: bool, forward: impl FnOnce() -> Code) -> Code {
+    let Some(mut state) = devices.lock_owner(address) else { return forward() };
+    let code = if devices.driver.is_hip() {
+        forward()
+    } else {
+        let mut contexts =
+            state.residency.timeline.contexts_with_access().chain(devices.driver.current_context()).filter(|_| value);
+        let set = contexts.try_for_each(|context| devices.driver.synchronise_copies_in(context));
+        set.map_or_else(refuse_sync_memops, |()| Code::SUCCESS)
+    };
+    if let Some((_, labels, _)) = state.clients.blocks.allocations.around(address).filter(|_| code.succeeded()) {
+        labels.sync_memops = value;
+    }
+    code
+}
+
+fn refuse_sync_memops(error: DriverError) -> Code {
+    os::tell_user_once!("SYNC_MEMOPS needs a driver for CUDA 12.1 or later, or --mode count: {error}");
+    error.code
+}
+
+fn facts(state: &mut Locked, address: usize) -> Option<PointerFacts> {
+    let State { residency, clients } = &mut **state;
+    let (device, blocks) = (clients.profile.ordinal, &mut clients.blocks);
+    let facts = |range, kind, sync_memops| Some(PointerFacts { range, kind, device, sync_memops });
+    if let Some((_, owner)) = residency.owners.iter().find(|(_, owner)| owner.addresses.contains(&address)) {
+        return facts(owner.addresses.clone(), PointerKind::Fixed, false);
+    }
+    if let Some((start, import)) = blocks.imports.around(address) {
+        let kind = PointerKind::Plain { buffer_id: import.buffer_id, context: import.context, exportable: false };
+        return facts(start..start + import.size, kind, false);
+    }
+    let (start, &mut Labels { buffer_id, sync_memops }, allocation) = blocks.allocations.around(address)?;
+    let kind = match allocation.source {
+        Source::Plain(block, context) => {
+            let exportable = residency.can_export() && !matches!(block, PlainBlock::Spilled(_));
+            PointerKind::Plain { buffer_id, context, exportable }
+        }
+        _ => PointerKind::Pooled { buffer_id, pool: blocks.pool.handle.unwrap_or_default() },
+    };
+    facts(start..start + allocation.size, kind, sync_memops)
+}

@@ -1,0 +1,168 @@
+//! A device's clients, and how each of reclaim's questions reaches the one that can answer it.
+
+use std::time::Instant;
+
+use rustc_hash::FxHashMap;
+
+use super::blocks::Blocks;
+use super::peerings::Peerings;
+use crate::clients::model::Model;
+use crate::clients::region::Region;
+use crate::driver::{Context, Ordinal, twice};
+use crate::report::Traced;
+use crate::residency::{self, Asker, Clients, Holdings, Loss, OwnerId, Residency, Spare};
+use crate::timeline::{Marks, QueueId};
+
+pub type Locked<'a> = residency::Locked<'a, Tables>;
+
+/// How a device is used. It never changes.
+#[derive(Clone, Copy)]
+pub struct Profile {
+    pub index: usize,
+    pub ordinal: Ordinal,
+    pub can_map: bool,
+    /// Whether the heaps serve allocations. If not, the driver does.
+    pub serves: bool,
+    /// Whether what does not fit gets host memory.
+    pub spills: bool,
+    /// With aggressive offloading, the size below which a model is spared.
+    pub keep_below: Option<usize>,
+    /// Whether the user is told of an out-of-memory, and of shared memory that nobody opens.
+    pub explains: bool,
+}
+
+pub struct Regions {
+    pub by_id: FxHashMap<OwnerId, Region>,
+    /// When a fault last looked for memory that another program has taken.
+    pub last_look: Instant,
+    pub faults: u64,
+    pub misses: u64,
+}
+
+#[derive(Default)]
+pub struct Models {
+    pub by_id: FxHashMap<OwnerId, Model>,
+    pub latest_to_run: Option<OwnerId>,
+}
+
+pub struct Tables {
+    pub profile: Profile,
+    pub blocks: Blocks,
+    pub regions: Regions,
+    pub models: Models,
+    pub peerings: Peerings,
+    /// With aggressive offloading, the large region or model that took over last.
+    pub in_charge: Option<OwnerId>,
+    pub traced: Option<Box<Traced>>,
+}
+
+impl Tables {
+    pub(super) fn new(profile: Profile, blocks: Blocks, traced: Option<Box<Traced>>) -> Self {
+        let regions = Regions { by_id: FxHashMap::default(), last_look: Instant::now(), faults: 0, misses: 0 };
+        Self {
+            profile,
+            blocks,
+            regions,
+            models: Models::default(),
+            peerings: Peerings::default(),
+            in_charge: None,
+            traced,
+        }
+    }
+
+    /// Call when the device is set up, and after a reset that replaces its pools.
+    pub fn adopt_pools(&mut self, residency: &mut Residency) {
+        let (driver, ordinal, pool) = (residency.arena.driver, self.profile.ordinal, &mut self.blocks.pool);
+        pool.handle = twice(|| driver.default_pool(ordinal)).ok();
+        pool.read_stand_in(driver, ordinal);
+        pool.read_policy(driver);
+        if let Some(handle) = pool.handle {
+            residency.watch_driver_pool(handle);
+            let _ = Peerings::follow_pool(residency, handle);
+        }
+    }
+
+    /// Call once a context, of any device, has been destroyed.
+    pub fn forget_context(&mut self, residency: &mut Residency, context: Context) {
+        let was_here = residency.timeline.forget_context(context);
+        self.peerings.forget_context(residency, context);
+        if !was_here {
+            return;
+        }
+        self.blocks.forget_context(residency, context);
+        self.models.by_id.values_mut().for_each(|model| model.forget_context(context));
+        if residency.timeline.any_context().is_none() {
+            // Uploads that were queued may never have run.
+            self.regions.by_id.values().for_each(|region| region.invalidate(residency, &(0..region.size())));
+        }
+        residency.release_pool();
+    }
+}
+
+impl Clients for Tables {
+    fn spare(&self, kind: Spare, asker: Asker) -> usize {
+        let Blocks { plain, ordered, graphs, .. } = &self.blocks;
+        match kind {
+            Spare::Heaps => plain.idle() + ordered.idle(),
+            Spare::GraphsAtRest | Spare::GraphsInPass => graphs.idle(kind == Spare::GraphsInPass, asker.graph),
+            Spare::Ring(owner) => self.models.by_id.get(&owner).map_or(0, Model::idle_ring_bytes),
+            Spare::OnHost => 0,
+        }
+    }
+
+    fn give_up(&mut self, residency: &mut Residency, kind: Spare, asker: Asker, bytes: usize) -> usize {
+        let Blocks { plain, ordered, graphs, .. } = &mut self.blocks;
+        match kind {
+            Spare::Heaps => {
+                let given = plain.shed(residency, bytes);
+                given + ordered.shed(residency, bytes.saturating_sub(given), asker.queue)
+            }
+            Spare::GraphsAtRest | Spare::GraphsInPass => {
+                graphs.shed(residency, bytes, kind == Spare::GraphsInPass, asker.graph)
+            }
+            Spare::Ring(owner) => self.models.by_id.get_mut(&owner).map_or(0, |model| model.give_up_ring(residency)),
+            Spare::OnHost => {
+                plain.spill.trim(residency);
+                ordered.spill.trim(residency);
+                0
+            }
+        }
+    }
+
+    fn note_loss(&mut self, loss: Loss) {
+        if let Some(region) = self.regions.by_id.get_mut(&loss.owner) {
+            region.note_loss(loss);
+        } else if let Some(model) = self.models.by_id.get_mut(&loss.owner) {
+            model.note_loss(loss);
+        }
+    }
+
+    fn pending_frees(&self, queue: Option<QueueId>) -> Marks {
+        self.blocks.plain.pending_frees().chain(self.blocks.ordered.pending_frees(queue)).collect()
+    }
+
+    fn holdings(&self) -> Holdings {
+        let Blocks { plain, ordered, graphs, .. } = &self.blocks;
+        Holdings { heaps: plain.reserved() + ordered.reserved(), graphs: graphs.held_bytes() }
+    }
+
+    fn ring_bytes(&self, owner: OwnerId) -> usize {
+        self.models.by_id.get(&owner).map_or(0, Model::ring_bytes)
+    }
+
+    #[inline]
+    fn gather(&mut self, residency: &mut Residency) {
+        self.blocks.empty_stashes(residency);
+    }
+
+    fn note_change(&mut self, residency: &Residency) {
+        if let Some(mut traced) = self.traced.take() {
+            traced.sample_memory(residency, self);
+            for (id, model) in &mut self.models.by_id {
+                let stats = model.stats(residency);
+                traced.sample_streaming(*id, [stats.link_busy_ns, stats.compute_wait_ns]);
+            }
+            self.traced = Some(traced);
+        }
+    }
+}

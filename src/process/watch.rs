@@ -1,0 +1,72 @@
+//! vramp's own thread. It looks out for memory that other programs take and give back, and returns what lies unused.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use crate::api::{Listeners, look_for_room};
+use crate::cuda::release_disused;
+use crate::device::Devices;
+use crate::residency::{Requester, State};
+use crate::trace::Trace;
+
+const TIME_BETWEEN_ROUNDS: Duration = Duration::from_millis(200);
+const LONGEST_WAIT_AT_EXIT: Duration = Duration::from_secs(1);
+
+pub struct Watch {
+    devices: Arc<Devices>,
+    listeners: Arc<Listeners>,
+    must_stop: AtomicBool,
+    /// Held for the length of a round, so that the exit can wait for it.
+    round: Mutex<()>,
+}
+
+impl Watch {
+    pub(super) fn new(devices: &Arc<Devices>, listeners: &Arc<Listeners>) -> Self {
+        let (devices, listeners) = (devices.clone(), listeners.clone());
+        Self { devices, listeners, must_stop: AtomicBool::new(false), round: Mutex::new(()) }
+    }
+
+    /// Returns once `stop` has been called.
+    pub fn keep(&self) {
+        loop {
+            std::thread::sleep(TIME_BETWEEN_ROUNDS);
+            let _round = self.round.lock();
+            if self.must_stop.load(Ordering::SeqCst) {
+                return;
+            }
+            self.look_around();
+        }
+    }
+
+    /// Call before the driver shuts down.
+    pub fn stop(&self) {
+        self.must_stop.store(true, Ordering::SeqCst);
+        drop(self.round.try_lock_for(LONGEST_WAIT_AT_EXIT));
+    }
+
+    /// One round.
+    pub fn look_around(&self) {
+        for mut state in self.devices.locked() {
+            look_for_room(&mut state, Requester::Background);
+            release_disused(&mut state);
+            let State { residency, clients } = &mut *state;
+            let blocks = &mut clients.blocks;
+            blocks.plain.spill.tidy(residency);
+            blocks.ordered.spill.tidy(residency);
+            residency.release_pool();
+            blocks.forget_contention();
+            blocks.refusals.tell(false);
+            blocks.exports.tell_of_unopened(false);
+            state.note_change();
+        }
+        self.devices.trace().into_iter().for_each(Trace::flush);
+        let host = &self.devices.host.budget;
+        if host.take_refusal() || host.excess() > 0 {
+            self.devices.free_host_memory(0);
+        }
+        self.listeners.report();
+    }
+}

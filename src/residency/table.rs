@@ -1,0 +1,140 @@
+//! One device's extents, and the room that is left.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::extents::{ExtentId, Extents};
+use super::host_store::HostStore;
+use super::owners::Owners;
+use crate::arena::{Arena, Mappings, PageKind, Room};
+use crate::driver::{Context, PageFeatures, Pool};
+use crate::timeline::{Marks, Timeline};
+use crate::trace::Trace;
+use crate::transfer::SavedPages;
+
+/// Adjacent mappings that their holder has given up. They stay in place until `last_use` is done, or, if the driver
+/// refused to remove them, until it agrees.
+pub(super) struct Retired {
+    pub size: usize,
+    pub extents: Vec<ExtentId>,
+    pub last_use: Marks,
+}
+
+/// Extents that nobody holds. They pass to the next holder, or go back to the driver once their work has ended.
+#[derive(Default)]
+pub(super) struct Unheld {
+    pub by_kind: BTreeMap<PageKind, Vec<ExtentId>>,
+    /// Host pages that requests under way have made for themselves, in bytes.
+    pub spoken_for: usize,
+}
+
+/// The memory that the driver provides, and that counts toward the cap all the same.
+#[derive(Default)]
+pub(super) struct Provided {
+    pub bytes: usize,
+    pub pools: Vec<Pool>,
+    pub frees: Marks,
+}
+
+#[derive(Default)]
+pub(super) struct Sleep {
+    pub is_asleep: bool,
+    /// The mover is copying with the lock let go, so nothing may be unmapped.
+    pub is_copying: bool,
+    /// It is kept after a wake, so that the next sleep need not lock host memory again.
+    pub store: Option<SavedPages>,
+}
+
+pub struct Residency {
+    pub arena: Arena,
+    pub timeline: Timeline,
+    pub mappings: Mappings<ExtentId>,
+    pub owners: Owners,
+    pub trace: Option<&'static Trace>,
+    /// Whether a page can be at two addresses at once.
+    pub can_alias: bool,
+    pub(super) extents: Extents,
+    pub(super) pool: Unheld,
+    /// By address.
+    pub(super) retired: BTreeMap<usize, Retired>,
+    /// Addresses given back while something was still mapped in them.
+    pub(super) lingering: Vec<Range<usize>>,
+    pub(super) provided: Provided,
+    pub(super) host: Arc<HostStore>,
+    pub(super) sleep: Sleep,
+    /// What the trial found to work for the pages of plain memory.
+    pub(super) plain_features: PageFeatures,
+    pub(super) is_short: bool,
+    /// Reclaim did not cure "not ready", and nothing has been mapped since. More would be in vain.
+    pub(super) mapping_is_stuck: bool,
+    /// Waiting requests from which other threads keep taking what they free.
+    pub(super) starving: usize,
+}
+
+impl Residency {
+    pub fn new(arena: Arena, context: Context, host: Arc<HostStore>) -> Self {
+        Self {
+            timeline: Timeline::new(arena.driver, context),
+            mappings: Mappings::new(arena.driver, arena.device),
+            arena,
+            owners: Owners::default(),
+            trace: None,
+            can_alias: true,
+            extents: Extents::default(),
+            pool: Unheld::default(),
+            retired: BTreeMap::new(),
+            lingering: Vec::new(),
+            provided: Provided::default(),
+            host,
+            sleep: Sleep::default(),
+            plain_features: PageFeatures::default(),
+            is_short: false,
+            mapping_is_stuck: false,
+            starving: 0,
+        }
+    }
+
+    /// The most that vramp could ever hold.
+    #[inline]
+    pub fn budget(&self) -> usize {
+        self.arena.ledger.budget()
+    }
+
+    #[inline]
+    pub fn is_asleep(&self) -> bool {
+        self.sleep.is_asleep
+    }
+
+    /// Whether freed memory is likely to be wanted elsewhere soon, so that frees should get exact events.
+    #[inline]
+    pub fn is_short(&self) -> bool {
+        self.is_short
+    }
+
+    /// Whether the free of a block should get an exact event, which costs several times as much as the free itself.
+    /// Another stream may want a large block however much room there is.
+    #[inline(always)]
+    pub fn wants_exact_mark(&self, size: usize) -> bool {
+        self.is_short || size >= self.budget() / 64
+    }
+
+    /// The room left, after a fresh look at the driver's figure.
+    pub fn room(&mut self) -> Room {
+        if let Some(context) = self.timeline.lasting_context() {
+            self.arena.observe(context);
+        }
+        let room = self.arena.ledger.room();
+        self.is_short = room.soft < (self.budget() / 4).cast_signed();
+        room
+    }
+
+    pub fn device_bytes_of(&self, extents: &[ExtentId]) -> usize {
+        let kinds = extents.iter().map(|id| self.extents[*id].kind);
+        kinds.filter(|kind| !kind.features.on_host).map(|kind| kind.size).sum()
+    }
+
+    pub fn sleeping_bytes(&self) -> usize {
+        self.extents.iter().filter(|extent| extent.handle().is_none()).map(|extent| extent.kind.size).sum()
+    }
+}
