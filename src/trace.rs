@@ -1,4 +1,4 @@
-//! A trace file in Chrome's JSON format, with one event on each line. `docs/diagnosing.md` lists the events.
+//! A trace file in Chrome's JSON format, with one event on each line. `docs/reference/traces.md` lists the events.
 //!
 //! The format allows the closing bracket to be missing, so whatever has been written can be read.
 

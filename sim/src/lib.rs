@@ -1,4 +1,4 @@
-//! A strict stand-in for the CUDA driver, or with `cfg(hip)` for the HIP runtime. It is described in `docs/simulator.md`.
+//! A strict stand-in for the CUDA driver, or with `cfg(hip)` for HIP's runtime. See `docs/internals/simulator.md`.
 //!
 //! `api` is the C surface, `exec` orders and runs queued work, and `memory` holds the bytes. All state is one
 //! [`state::Sim`] behind one lock, which a call gives up only to sleep.

@@ -1,4 +1,4 @@
-//! Decides which pages of a model stay resident and how the rest stream through a ring. See `docs/planner.md`.
+//! Decides which pages stay resident and how the rest stream through a ring. See `docs/internals/planner.md`.
 
 mod cache;
 mod cycles;

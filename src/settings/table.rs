@@ -1,6 +1,6 @@
 //! Every setting. A row here gives it a field of `Settings`, a variable, a flag and a name in `vramp_init`.
 //!
-//! `docs/command.md` needs a row too, and a test holds the two together.
+//! `docs/reference/command.md` needs a row too, and a test holds the two together.
 
 use super::Scope::{AnyTime, Command, Start};
 use super::Unset::{Is, Means};

@@ -150,7 +150,8 @@ fn the_docs_have_each_row_of_the_table() {
         });
         without_targets.collect::<String>().replace(['[', '`'], "").trim().to_owned()
     };
-    let rows = include_str!("../../docs/command.md").lines().map(|line| line.split('|').map(plain).collect::<Vec<_>>());
+    let page = include_str!("../../docs/reference/command.md");
+    let rows = page.lines().map(|line| line.split('|').map(plain).collect::<Vec<_>>());
     let documented: Vec<_> = rows
         .filter(|cells| cells.len() == 7 && cells[2].starts_with("VRAMP_"))
         .map(|cells| [cells[1].split(' ').next().unwrap(), &cells[2], &cells[3], &cells[5]].map(String::from))

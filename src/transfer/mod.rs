@@ -1,4 +1,4 @@
-//! Host memory and files to and from the device, by the fastest path that is open. See `docs/transfers.md`.
+//! Host memory and files to and from the device, by the fastest path that is open. See `docs/reference/transfers.md`.
 //!
 //! Any thread may call, whatever context is current. No call disturbs a capture.
 

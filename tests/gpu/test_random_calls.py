@@ -10,7 +10,7 @@ pytestmark = needs_cuda_bindings
 SEEDS = int(os.environ.get("VRAMP_TEST_SEEDS", 10))
 # Making a context takes up to a second.
 SEEDS_FOR_EACH_RENEWAL = 5
-# docs/testing.md says what driver 580 does with these. The simulator's test has them all.
+# docs/internals/testing.md says what driver 580 does with these. The simulator's test has them all.
 UNSOUND = ["free_pooled_at_once", "outlive_a_graph", "destroy_pool", "use_a_short_lived_thread"]
 SPARING_THE_DRIVER = [f"--without={name}" for name in UNSOUND]
 

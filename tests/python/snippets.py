@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 class Frame(NamedTuple):
@@ -16,9 +16,9 @@ class Frame(NamedTuple):
     after: str
 
 
-def blocks(language):
+def blocks(language, pages=PAGES):
     pattern = re.compile(rf"^```{language}\n(.*?)^```", re.MULTILINE | re.DOTALL)
-    return [text for page in PAGES for text in pattern.findall(page.read_text(encoding="utf-8"))]
+    return [text for page in pages for text in pattern.findall(page.read_text(encoding="utf-8"))]
 
 
 def has(text, phrase):
@@ -69,10 +69,10 @@ ON_THE_SIMULATOR = {
     ),
 }
 
-README_EXAMPLE = "SmolLM2-360M"
+WHOLE_PROGRAM = "SmolLM2-360M"
 FIRST_LINE = "^model = vramp.torch.offload("
 ON_A_GPU = {
-    README_EXAMPLE: Frame("", 'assert "Paris" in tokenizer.decode(model.generate(**inputs, max_new_tokens=3)[0])'),
+    WHOLE_PROGRAM: Frame("", 'assert "Paris" in tokenizer.decode(model.generate(**inputs, max_new_tokens=3)[0])'),
     FIRST_LINE: Frame(
         """
         import torch, vramp.torch

@@ -17,6 +17,7 @@ import vramp
 STAND_IN = "import simulated, vramp; simulated.start().cuMemAlloc_v2(1 << 20); assert vramp.stats().held_bytes"
 # These build the project, run its suites or need a GPU, so running them here would never end or never start.
 OWN_TOOLS = re.compile(r"(LD_PRELOAD=\S+ )?(pip|cargo|pytest|(python )?scripts/\S+) ")
+C_GUIDE = ROOT / "docs/guides/c-engine.md"
 
 
 def is_own_tool(line):
@@ -68,11 +69,18 @@ def test_the_scripts_that_snippets_name_exist():
 
 
 def test_the_c_declarations_compile_and_link(tmp_path):
-    [declarations] = snippets.blocks("c")
+    [declarations] = snippets.blocks("c", [page for page in snippets.PAGES if page != C_GUIDE])
     body = 'int main(void) { return vramp_sim_set("no such key", 0) != 1 || vramp_sim_get("none") != UINT64_MAX; }'
     (tmp_path / "main.c").write_text(f"#include <stdint.h>\n{declarations}{body}")
     output(tool("cc"), tmp_path / "main.c", SIMULATOR, "-o", tmp_path / "main")
     output(tmp_path / "main", LD_PRELOAD=SIMULATOR)
+
+
+def test_the_c_guides_snippets_run(tmp_path):
+    (tmp_path / "snippets.h").write_text("\n".join(snippets.blocks("c", [C_GUIDE])))
+    flags = ["-Wall", "-Werror", f"-I{tmp_path}", f"-I{ROOT / 'include'}", "-o", tmp_path / "main"]
+    output(tool("cc"), *flags, ROOT / "tests/python/programs/c_guide.c", LIBRARY, SIMULATOR)
+    output(COMMAND, "run", "--simulate", "1G", "--", tmp_path / "main", cwd=tmp_path)
 
 
 def test_the_statistics_file_has_the_fields_shown(tmp_path):
@@ -83,7 +91,7 @@ def test_the_statistics_file_has_the_fields_shown(tmp_path):
     assert shown["devices"][0].keys() - written["devices"][0].keys() == {"..."}
 
 
-@pytest.mark.parametrize("page", snippets.PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", sorted({*snippets.PAGES, *ROOT.glob("*.md")}), ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / name if name else page
@@ -93,10 +101,16 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in headings], name
 
 
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    pages = [page.relative_to(ROOT).as_posix() for page in (ROOT / "docs").rglob("*.md")]
+    assert [page for page in pages if f"]({page})" not in readme] == []
+
+
 def test_the_plot_shows_its_table():
     assert runpy.run_path(ROOT / "benches/plot.py")["drawing"]() == (ROOT / "docs/performance.svg").read_text()
 
 
 def test_each_error_code_has_one_row():
-    rows = re.findall(r"^\| `(\w+)` \| (\d+) \|", (ROOT / "docs/c-api.md").read_text(), re.MULTILINE)
+    rows = re.findall(r"^\| `(\w+)` \| (\d+) \|", (ROOT / "docs/reference/c-api.md").read_text(), re.MULTILINE)
     assert [(name, int(number)) for name, number in rows] == [(code.name, code) for code in vramp.ErrorCode if code]

@@ -145,7 +145,8 @@ def test_the_doctor_checks_the_settings(variables, verdict, detail):
 
 
 def test_the_help_and_the_package_name_only_what_the_docs_do():
-    rows = re.findall(r"^\|(?: `(--[a-z-]+)[^|]*)? \| `(VRAMP_\w+)", (ROOT / "docs/command.md").read_text(), re.M)
+    page = (ROOT / "docs/reference/command.md").read_text()
+    rows = re.findall(r"^\|(?: `(--[a-z-]+)[^|]*)? \| `(VRAMP_\w+)", page, re.M)
     shown = re.findall(r"^ +(--[a-z-]+|VRAMP_\w+)", output(COMMAND, "run", "--help"), re.M)
     assert sorted(shown) == sorted(flag or variable for flag, variable in rows)
     assert {vramp._library.PATH_VARIABLE, vramp._library.DRIVER_VARIABLE} <= {variable for _, variable in rows}

@@ -16,9 +16,9 @@ transformers = required("transformers")
 
 DECODER, ENCODER_DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"
 VISION, SPEECH, RENAMED = "facebook/dinov2-small", "openai/whisper-tiny", "google-bert/bert-base-uncased"
-IN_THE_README = "HuggingFaceTB/SmolLM2-360M-Instruct"
+IN_THE_GUIDE = "HuggingFaceTB/SmolLM2-360M-Instruct"
 KINDS = {
-    IN_THE_README: transformers.AutoModelForCausalLM,
+    IN_THE_GUIDE: transformers.AutoModelForCausalLM,
     DECODER: transformers.AutoModelForCausalLM,
     ENCODER_DECODER: transformers.AutoModelForSeq2SeqLM,
     VISION: transformers.AutoModel,
@@ -62,12 +62,12 @@ def test_from_pretrained_computes_and_saves_what_the_resident_model_does(device,
     assert len({path.read_bytes() for path in tmp_path.glob("*/model.safetensors")}) == 1
 
 
-def test_the_readmes_example(lean_device, cuda):
+def test_the_guides_example(lean_device, cuda):
     if cuda is None:
         pytest.skip("on a GPU it runs in a process of its own, with the other snippets")
-    load(IN_THE_README)
+    load(IN_THE_GUIDE)
     scope = {}
-    exec(snippets.program(snippets.README_EXAMPLE, snippets.ON_A_GPU[snippets.README_EXAMPLE]), scope)
+    exec(snippets.program(snippets.WHOLE_PROGRAM, snippets.ON_A_GPU[snippets.WHOLE_PROGRAM]), scope)
     assert vramp.torch.stats(scope["model"]).streamed_bytes > 0
 
 

@@ -1,4 +1,4 @@
-"""The interface that ComfyUI expects of comfy-aimdo 0.6.2, on vramp. See docs/comfyui.md."""
+"""The interface that ComfyUI expects of comfy-aimdo 0.6.2, on vramp. See docs/guides/comfyui.md."""
 
 import importlib.util
 import sys
