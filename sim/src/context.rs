@@ -2,23 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::api::types::Ptr;
 use crate::error::*;
-use crate::state::{Call, Id, Sim, new_id};
-
-pub struct Context {
-    pub device: usize,
-    /// Unlike the handle, this changes when a primary context is reset.
-    unique_id: Id,
-    pub legacy_queue: Id,
-    pub per_thread_queues: BTreeMap<Id, Id>,
-    pub busy_queues: BTreeSet<Id>,
-    /// The contexts whose allocations this one may touch.
-    pub peers: BTreeSet<Id>,
-    /// Set for a green context.
-    pub primary: Option<Id>,
-    flags: u32,
-}
+use crate::state::{Call, Context, Id, Sim, new_id};
+use crate::types::Ptr;
 
 const SYNC_MEMOPS: u32 = 0x80;
 

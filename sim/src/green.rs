@@ -1,9 +1,9 @@
 //! Green contexts. Each is a context of its own that holds the primary one, and whose memory is the primary's.
 
-use crate::api::types::Ptr;
 use crate::context;
 use crate::error::{INVALID_CONTEXT, Result, ensure};
 use crate::state::{Call, Id, Sim, new_id};
+use crate::types::Ptr;
 
 /// A green context's handle is not its context's.
 pub const HANDLE_OFFSET: Id = 8;

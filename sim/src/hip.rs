@@ -1,10 +1,10 @@
 //! Where HIP behaves unlike CUDA. Each device is its primary context, which starts by itself.
 
-use crate::api::types::{AccessDescriptor, AllocationProperties, LOCATION_DEVICE, Ptr, Untyped};
 use crate::error::*;
 use crate::memory::{linear, mapping, pointer, vmm};
 use crate::state::{Call, Id, Sim, new_id};
-use crate::{context, device};
+use crate::types::{AccessDescriptor, AllocationProperties, LOCATION_DEVICE, Ptr, Untyped};
+use crate::{context, device, start};
 
 /// A `hipDeviceProp_t` as words.
 type Properties = [usize; 184];
@@ -38,7 +38,7 @@ impl Sim {
 
     /// Every call starts the runtime, and a thread begins on device 0.
     pub fn start_by_itself(&mut self) -> Result {
-        crate::api::init(self, 0)?;
+        start::init(self, 0)?;
         if self.thread().contexts.is_empty() { set_device(self, 0) } else { Ok(()) }
     }
 }

@@ -1,11 +1,12 @@
 //! A strict stand-in for the CUDA driver, or with `cfg(hip)` for the HIP runtime. It is described in `docs/simulator.md`.
 //!
-//! `api` is the C surface, `exec` orders and runs queued work, and `memory` holds the bytes. All state is one
-//! [`state::Sim`] behind one lock, which a call gives up only to sleep.
+//! `api` is the C surface, `exec` orders and runs queued work, `memory` allocates and maps, and `bytes` holds the
+//! bytes. All state is one [`state::Sim`] behind one lock, which a call gives up only to sleep.
 // HIP has only some of the calls.
 #![cfg_attr(hip, allow(dead_code, unused_imports))]
 
 mod api;
+mod bytes;
 mod context;
 mod device;
 mod error;
@@ -13,6 +14,7 @@ mod exec;
 mod green;
 #[cfg(hip)]
 mod hip;
-mod injection;
 mod memory;
+mod start;
 mod state;
+mod types;

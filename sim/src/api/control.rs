@@ -6,12 +6,10 @@ use std::panic::catch_unwind;
 use std::time::Duration;
 
 use super::exports::ENTRY_POINTS;
-use super::types::Ptr;
-use crate::device::{Device, Rdma};
+use crate::bytes::page_size;
 use crate::error::Error;
-use crate::injection::EntryPointCounts;
-use crate::memory::bytes::page_size;
-use crate::state::{Call, Sim};
+use crate::state::{Call, Device, EntryPointCounts, Rdma, Sim};
+use crate::types::Ptr;
 
 /// Returns 0, or 1 for an unknown key or an impossible value.
 #[unsafe(no_mangle)]

@@ -5,12 +5,13 @@ use std::ffi::c_char;
 
 use super::dispatch::dispatch;
 use super::library::{self, EntryPoint};
-use super::types::*;
+use crate::error::Result;
 use crate::exec::{capture, copy, event, graph, shaped, stream};
-use crate::memory::bytes::{ipc, share};
+use crate::memory::sharing::{ipc, share};
 use crate::memory::{host, linear, mapping, pointer, pool, vmm};
-use crate::state::Id;
-use crate::{context, device, green};
+use crate::state::{Id, Sim};
+use crate::types::*;
+use crate::{context, device, green, start};
 
 /// Each export passes its own name on, so the compiler cannot merge two of them.
 macro_rules! export {
@@ -48,13 +49,13 @@ macro_rules! exports {
 }
 
 exports! {
-    2000 cuInit(flags: u32) => library::init;
+    2000 cuInit(flags: u32) => start::init;
     2020 cuDriverGetVersion(out: Ptr<i32>) => library::version;
     6000 cuGetErrorName(code: u32, out: Ptr<*const c_char>) => library::error_name;
     6000 cuGetErrorString(code: u32, out: Ptr<*const c_char>) => library::error_string;
-    11030 cuGetProcAddress(symbol: Ptr<c_char>, out: Ptr<*const ()>, version: i32, flags: u64) => library::find;
+    11030 cuGetProcAddress(symbol: Ptr<c_char>, out: Ptr<*const ()>, version: i32, flags: u64) => find;
     12000 cuGetProcAddress_v2(symbol: Ptr<c_char>, out: Ptr<*const ()>, version: i32, flags: u64, status: Ptr<u32>)
-        => library::find_with_status;
+        => find_with_status;
 
     2000 cuDeviceGet(out: Ptr<i32>, device: i32) => device::get;
     2000 cuDeviceGetCount(out: Ptr<i32>) => device::count;
@@ -228,4 +229,20 @@ exports! {
     10000 cuGraphLaunch | cuGraphLaunch_ptsz(executable: Id, stream: Id) => graph::launch;
     10000 cuGraphDestroy(graph: Id) => graph::destroy;
     10000 cuGraphExecDestroy(executable: Id) => graph::destroy_executable;
+}
+
+fn find(sim: &mut Sim, symbol: Ptr<c_char>, out: Ptr<*const ()>, version: i32, flags: u64) -> Result {
+    library::look_up(sim, ENTRY_POINTS, symbol, out, version, flags).map(drop)
+}
+
+fn find_with_status(
+    sim: &mut Sim,
+    symbol: Ptr<c_char>,
+    out: Ptr<*const ()>,
+    version: i32,
+    flags: u64,
+    status: Ptr<u32>,
+) -> Result {
+    status.write_unless_null(library::look_up(sim, ENTRY_POINTS, symbol, out, version, flags)?);
+    Ok(())
 }

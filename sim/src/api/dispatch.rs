@@ -1,18 +1,11 @@
 //! What every entry point does around its own work.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::error::{NOT_INITIALIZED, NOT_PERMITTED, Result, UNKNOWN, ensure};
 use crate::exec::queue::in_host_function;
+use crate::start::is_forked;
 use crate::state::Call;
-
-/// Set in a child forked after `cuInit`. It shares the parent's memory files, and the lock may be held for ever.
-static FORKED: AtomicBool = AtomicBool::new(false);
-
-pub extern "C" fn note_fork() {
-    FORKED.store(true, Ordering::Relaxed);
-}
 
 fn works_before_init(name: &str) -> bool {
     matches!(name, "cuInit" | "cuDriverGetVersion") || name.starts_with("cuGet") || cfg!(hip)
@@ -22,7 +15,7 @@ fn works_before_init(name: &str) -> bool {
 #[inline(never)]
 pub fn dispatch(name: &'static str, per_thread_stream: bool, body: &dyn Fn(&mut Call) -> Result) -> u32 {
     let attempt = || {
-        ensure(!FORKED.load(Ordering::Relaxed), NOT_INITIALIZED)?;
+        ensure(!is_forked(), NOT_INITIALIZED)?;
         let mut call = Call::begin();
         call.per_thread_stream = per_thread_stream;
         call.injection.admit(name)?;

@@ -3,13 +3,13 @@
 
 use super::dispatch::dispatch;
 use super::library::{self, EntryPoint};
-use super::types::*;
 use crate::error::{NOT_READY, Result};
 use crate::exec::{capture, copy, event, graph, stream};
-use crate::memory::bytes::ipc;
+use crate::memory::sharing::ipc;
 use crate::memory::{host, linear, mapping, pointer, pool, vmm};
 use crate::state::{Call, Id};
-use crate::{context, device, hip};
+use crate::types::*;
+use crate::{context, device, hip, start};
 
 /// A failure stays with the thread until it is asked for.
 #[inline(never)]
@@ -44,7 +44,7 @@ macro_rules! exports {
 }
 
 exports! {
-    hipInit = cuInit(flags: u32) => library::init;
+    hipInit = cuInit(flags: u32) => start::init;
     hipRuntimeGetVersion(out: Ptr<i32>) => library::version;
     hipGetDeviceCount = cuDeviceGetCount(out: Ptr<i32>) => device::count;
     hipDeviceGetName = cuDeviceGetName(out: Ptr<u8>, capacity: i32, device: i32) => device::name;

@@ -6,7 +6,3 @@ mod dispatch;
 #[cfg_attr(hip, path = "hip.rs")]
 mod exports;
 mod library;
-pub mod types;
-
-#[cfg(hip)]
-pub use library::init;

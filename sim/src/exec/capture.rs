@@ -2,60 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use super::graph::Graph;
-use super::work::Work;
-use crate::api::types::Ptr;
 use crate::error::*;
-use crate::state::{Call, Id, Sim, new_id, thread_id};
+use crate::state::{Ancestry, Call, Capture, CaptureMode, Graph, Id, Sim, new_id, thread_id};
+use crate::types::Ptr;
 
 const STATUS_NONE: u32 = 0;
 const STATUS_ACTIVE: u32 = 1;
 const STATUS_INVALIDATED: u32 = 2;
-
-#[derive(Clone, Copy, Default, PartialEq)]
-pub enum CaptureMode {
-    #[default]
-    Global = 0,
-    ThreadLocal = 1,
-    Relaxed = 2,
-}
-
-impl CaptureMode {
-    fn parse(mode: u32) -> Result<Self> {
-        [Self::Global, Self::ThreadLocal, Self::Relaxed].get(mode as usize).copied().ok_or(INVALID_VALUE)
-    }
-}
-
-/// A vector clock: for each queue, the newest of its nodes that a point in the capture comes after.
-pub type Ancestry = BTreeMap<Id, usize>;
-
-pub struct Capture {
-    pub id: Id,
-    pub context: Id,
-    origin: Id,
-    thread: Id,
-    mode: CaptureMode,
-    has_blocking_member: bool,
-    invalidated: bool,
-    members: BTreeMap<Id, Ancestry>,
-    nodes: Vec<Work>,
-}
-
-impl Capture {
-    pub fn add(&mut self, queue: Id, work: Work) {
-        self.nodes.push(work);
-        self.members.entry(queue).or_default().insert(queue, self.nodes.len());
-    }
-
-    pub fn ancestry(&self, queue: Id) -> Ancestry {
-        self.members[&queue].clone()
-    }
-
-    fn is_joined(&self) -> bool {
-        let origin = &self.members[&self.origin];
-        self.members.iter().all(|(queue, ancestry)| origin.get(queue) >= ancestry.get(queue))
-    }
-}
 
 impl Sim {
     /// Invalidates the chosen captures, and says whether there were any.

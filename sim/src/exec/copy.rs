@@ -1,10 +1,9 @@
 //! Memsets and copies, and which of them make the host wait.
 
 use super::stream::DEFAULT_STREAM;
-use super::work::{Place, Work};
+use crate::bytes::Span;
 use crate::error::{INVALID_VALUE, OUT_OF_MEMORY, Result, ensure};
-use crate::memory::span::Span;
-use crate::state::{Call, Id, Sim};
+use crate::state::{Call, Id, Place, Sim, Work};
 
 impl Sim {
     pub fn device_place(&mut self, address: usize, size: usize) -> Result<Place> {

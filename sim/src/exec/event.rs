@@ -1,30 +1,12 @@
 //! Events: points in streams that the host and other streams can wait for.
 
-use super::capture::Ancestry;
-use super::queue::{Mark, Moment};
-use super::work::Work;
-use crate::api::types::Ptr;
 use crate::error::*;
-use crate::state::{Call, Id, Sim, new_id};
+use crate::state::{Call, Event, Id, Mark, Record, Sim, Work, new_id};
+use crate::types::Ptr;
 
 const ALL_FLAGS: u32 = 7;
 const DISABLE_TIMING: u32 = 2;
 const WAIT_EXTERNAL: u32 = 1;
-
-pub struct Event {
-    pub context: Id,
-    record: Record,
-    is_timed: bool,
-    /// Set if it is timed and was last recorded in a stream, outside any capture.
-    moment: Option<Moment>,
-}
-
-#[derive(Clone)]
-enum Record {
-    Never,
-    Queued(Vec<Mark>),
-    Captured { capture: Id, ancestry: Ancestry },
-}
 
 impl Sim {
     fn event(&mut self, event: Id) -> Result<&mut Event> {

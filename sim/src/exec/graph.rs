@@ -2,47 +2,11 @@
 
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
-
-use super::work::Work;
-use crate::api::types::Ptr;
 use crate::error::{INVALID_VALUE, Result, ensure};
-use crate::memory::linear::Origin;
-use crate::state::{Call, Id, Sim, new_id};
+use crate::state::{Call, Graph, GraphMemory, Id, Lease, Origin, Sim, Work, new_id, take_expired_leases};
+use crate::types::Ptr;
 
 const AUTO_FREE_ON_LAUNCH: u64 = 1;
-
-/// Addresses whose last lease has gone. A destructor cannot reach the simulator, whose lock is held.
-static EXPIRED: Mutex<Vec<usize>> = Mutex::new(Vec::new());
-
-/// Keeps an allocation node's address for as long as a graph, queued work or the program can use it.
-pub struct Lease(usize);
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        EXPIRED.lock().push(self.0);
-    }
-}
-
-pub struct GraphMemory {
-    lease: Weak<Lease>,
-    /// Held from a launch until the matching free is submitted.
-    unfreed: Option<Arc<Lease>>,
-    /// The allocation node has run, and the free has not.
-    pub backed: bool,
-}
-
-pub struct Graph {
-    /// In the order of capture, which respects every dependency.
-    nodes: Vec<Work>,
-    auto_free: bool,
-}
-
-impl Graph {
-    pub fn new(nodes: Vec<Work>) -> Self {
-        Self { nodes, auto_free: false }
-    }
-}
 
 impl Sim {
     pub fn add_allocation_node(&mut self, queue: Id, device: usize, size: usize) -> Result<usize> {
@@ -72,8 +36,7 @@ impl Sim {
     }
 
     pub fn collect_graph_memory(&mut self) {
-        let expired = std::mem::take(&mut *EXPIRED.lock());
-        expired.into_iter().for_each(|address| self.remove_allocation(address));
+        take_expired_leases().into_iter().for_each(|address| self.remove_allocation(address));
     }
 
     fn graph_memory(&mut self, address: usize) -> Result<&mut GraphMemory> {

@@ -2,13 +2,12 @@
 
 use std::cell::Cell;
 use std::collections::{BTreeSet, VecDeque};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::work::Work;
-use crate::api::types::HostFunction;
 use crate::error::{NOT_READY, Result};
-use crate::state::{Call, Id, Sim, new_id};
+use crate::state::{Call, Id, Mark, Moment, Queue, Sim, Task, Work, new_id};
+use crate::types::HostFunction;
 
 /// How long a query waits for a host function that it started. The function may block, and a query must not.
 const HOST_FUNCTION_PATIENCE: Duration = Duration::from_millis(50);
@@ -17,42 +16,6 @@ thread_local!(static IN_HOST_FUNCTION: Cell<bool> = const { Cell::new(false) });
 
 pub fn in_host_function() -> bool {
     IN_HOST_FUNCTION.get()
-}
-
-/// The work of one stream. It outlives the stream's handle until it is empty.
-pub struct Queue {
-    pub context: Id,
-    /// Ordered against the legacy stream.
-    pub blocking: bool,
-    pub capture: Option<Id>,
-    abandoned: bool,
-    host_function_running: bool,
-    tasks: VecDeque<Task>,
-}
-
-struct Task {
-    id: Id,
-    after: Vec<Mark>,
-    work: Work,
-    finished: Option<Moment>,
-}
-
-/// The host's time when a point in a queue was reached, once it has been.
-pub type Moment = Arc<OnceLock<Instant>>;
-
-impl Drop for Task {
-    fn drop(&mut self) {
-        if let Some(moment) = &self.finished {
-            moment.get_or_init(Instant::now);
-        }
-    }
-}
-
-/// A point in a queue, reached once that task has run. Marks sort by the time of submission.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Mark {
-    task: Id,
-    queue: Id,
 }
 
 struct Progress {

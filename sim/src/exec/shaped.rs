@@ -2,10 +2,9 @@
 
 use super::copy::run_now;
 use super::stream::DEFAULT_STREAM;
-use super::work::{Place, Work};
-use crate::api::types::Ptr;
 use crate::error::{INVALID_CONTEXT, INVALID_VALUE, NOT_SUPPORTED, Result, ensure};
-use crate::state::{Call, Id};
+use crate::state::{Call, Id, Place, Work};
+use crate::types::Ptr;
 
 const HOST: u32 = 1;
 const DEVICE: u32 = 2;

@@ -1,32 +1,14 @@
 //! Stream handles and the calls on them.
 
-use std::collections::BTreeMap;
-
-use super::queue::Mark;
-use super::work::{Comparison, Work};
-use crate::api::types::{HostFunction, Ptr};
 use crate::error::{INVALID_HANDLE, INVALID_VALUE, NOT_SUPPORTED, Result, ensure};
 use crate::green;
-use crate::state::{Call, Id, Sim, new_id, thread_id};
+use crate::state::{Call, Comparison, Id, Mark, Sim, Work, new_id, thread_id};
+use crate::types::{HostFunction, Ptr};
 
 pub const DEFAULT_STREAM: Id = 0;
 const LEGACY_STREAM: Id = 1;
 const PER_THREAD_STREAM: Id = 2;
 const NON_BLOCKING: u32 = 1;
-
-#[derive(Default)]
-pub struct StreamHandles {
-    queues: BTreeMap<Id, Id>,
-    /// Destroyed handles come back at once, which catches state keyed by handle.
-    reusable: Vec<Id>,
-}
-
-impl StreamHandles {
-    /// Retired handles never come back, so every later use of one is caught.
-    pub fn retire_unless(&mut self, queue_lives: impl Fn(Id) -> bool) {
-        self.queues.retain(|_, queue| queue_lives(*queue));
-    }
-}
 
 impl Call {
     pub fn queue_of(&mut self, stream: Id) -> Result<Id> {

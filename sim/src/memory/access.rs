@@ -1,11 +1,9 @@
 //! Address translation, and who may touch what.
 
-use super::linear::{Allocation, Origin};
-use super::mapping::Mapping;
-use super::span::{Backing, Span};
-use crate::api::types::{ACCESS_NONE, ACCESS_READ_WRITE};
+use crate::bytes::{Backing, Span};
 use crate::error::{INVALID_VALUE, Result};
-use crate::state::{Id, Sim};
+use crate::state::{Allocation, Id, Mapping, Origin, Sim};
+use crate::types::{ACCESS_NONE, ACCESS_READ_WRITE};
 
 #[derive(Clone, Copy)]
 pub enum Accessor {

@@ -1,10 +1,9 @@
 //! Page-locked host memory.
 
-use super::linear::{Allocation, Origin};
-use super::span::Backing;
-use crate::api::types::Ptr;
+use crate::bytes::Backing;
 use crate::error::*;
-use crate::state::{Call, Sim};
+use crate::state::{Allocation, Call, Origin, Sim};
+use crate::types::Ptr;
 
 const ALL_ALLOCATION_FLAGS: u32 = 7;
 const ALL_REGISTRATION_FLAGS: u32 = 15;

@@ -2,70 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::vmm::Vmm;
-use crate::api::types::*;
-use crate::device::Rdma;
 use crate::error::{INVALID_VALUE, NOT_READY, NOT_SUPPORTED, Result, UNKNOWN, ensure};
-use crate::state::{Id, Sim};
-
-/// A view can cost two of the 65,530 areas that Linux gives a process, and `malloc` fails when they run out.
-/// Mappings beyond this many still work for the device, but the host cannot dereference them.
-const MAX_HOST_VIEWS: usize = 25_000;
-
-pub struct Mapping {
-    pub size: usize,
-    pub handle: Id,
-    /// By device, with `None` for the host.
-    grants: BTreeMap<Option<usize>, u32>,
-    has_host_view: bool,
-}
-
-impl Mapping {
-    pub fn access(&self, device: Option<usize>) -> u32 {
-        self.grants.get(&device).copied().unwrap_or(ACCESS_NONE)
-    }
-}
-
-impl Vmm {
-    pub fn mapping_containing(&self, address: usize) -> Option<(usize, &Mapping)> {
-        let (&base, mapping) = self.mappings.range(..=address).next_back()?;
-        (address - base < mapping.size).then_some((base, mapping))
-    }
-
-    /// The addresses of the whole mappings that exactly cover a range.
-    fn tiling(&self, address: usize, size: usize) -> Result<Vec<usize>> {
-        let end = address.checked_add(size).filter(|_| size > 0).ok_or(INVALID_VALUE)?;
-        let mut bases = Vec::new();
-        let mut at = address;
-        while at < end {
-            bases.push(at);
-            at += self.mappings.get(&at).ok_or(INVALID_VALUE)?.size;
-        }
-        ensure(at == end, INVALID_VALUE).map(|()| bases)
-    }
-
-    fn mapping_mut(&mut self, address: usize) -> &mut Mapping {
-        self.mappings.get_mut(&address).expect("the mapping was checked")
-    }
-
-    /// Makes the process's own page tables show a mapping with the widest access that anyone has to it.
-    pub fn refresh_host_view(&mut self, address: usize) -> Result {
-        let mapping = &self.mappings[&address];
-        let physical = &self.physical[&mapping.handle];
-        let reservation = self.reservation_containing(address).ok_or(INVALID_VALUE)?;
-        let access = mapping.grants.values().copied().max().unwrap_or(ACCESS_NONE);
-        let had_view = mapping.has_host_view;
-        let has_view = access != ACCESS_NONE && (had_view || self.host_views < MAX_HOST_VIEWS);
-        if has_view {
-            reservation.show(address, mapping.size, &physical.store, physical.offset, access == ACCESS_READ_WRITE)?;
-        } else if had_view {
-            reservation.hide(address, mapping.size)?;
-        }
-        self.host_views = self.host_views + usize::from(has_view) - usize::from(had_view);
-        self.mapping_mut(address).has_host_view = has_view;
-        Ok(())
-    }
-}
+use crate::state::{Id, Mapping, Rdma, Sim};
+use crate::types::*;
 
 pub fn map(sim: &mut Sim, address: usize, size: usize, offset: usize, handle: Id, flags: u64) -> Result {
     let granularity = sim.features.granularity;

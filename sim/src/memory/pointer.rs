@@ -1,9 +1,8 @@
 //! Questions about a pointer.
 
-use super::linear::Origin;
-use crate::api::types::{ACCESS_NONE, ACCESS_READ_WRITE, Ptr, Untyped};
 use crate::error::{INVALID_VALUE, NOT_FOUND, NOT_SUPPORTED, Result, ensure};
-use crate::state::{Id, Sim};
+use crate::state::{Id, Origin, Sim};
+use crate::types::{ACCESS_NONE, ACCESS_READ_WRITE, Ptr, Untyped};
 
 const CONTEXT: u32 = 1;
 const MEMORY_TYPE: u32 = 2;

@@ -1,14 +1,8 @@
 //! Memory pools and stream-ordered allocation. A pool is only books: its blocks are ordinary allocations.
 
-use std::collections::BTreeMap;
-
-use super::linear::{Origin, footprint};
-use crate::api::types::*;
 use crate::error::{INVALID_DEVICE, INVALID_VALUE, NOT_SUPPORTED, OUT_OF_MEMORY, Result, ensure};
-use crate::state::{Call, Id, Sim, new_id};
-
-/// A pool takes memory from its device in multiples of this.
-const GROWTH: usize = 2 << 20;
+use crate::state::{Call, GROWTH, Id, Origin, Pool, Sim, footprint, new_id};
+use crate::types::*;
 
 const FIRST_REUSE_POLICY: u32 = 1;
 const LAST_REUSE_POLICY: u32 = 3;
@@ -17,50 +11,6 @@ const RESERVED_CURRENT: u32 = 5;
 const RESERVED_HIGH: u32 = 6;
 const USED_CURRENT: u32 = 7;
 const USED_HIGH: u32 = 8;
-
-#[derive(Default)]
-pub struct Pool {
-    pub device: usize,
-    pub release_threshold: usize,
-    max_size: Option<usize>,
-    reuse_forbidden: [bool; 3],
-    peer_access: BTreeMap<usize, u32>,
-    reserved: usize,
-    peak_reserved: usize,
-    used: usize,
-    /// `used` before rounding, which is what the pool reports.
-    requested: usize,
-    peak_requested: usize,
-    /// Bytes whose free is queued: no longer used, but not yet releasable.
-    draining: usize,
-    destroyed: bool,
-}
-
-impl Pool {
-    pub fn new(device: usize) -> Self {
-        Self { device, ..Self::default() }
-    }
-
-    pub fn access(&self, device: usize) -> u32 {
-        if device == self.device {
-            ACCESS_READ_WRITE
-        } else {
-            self.peer_access.get(&device).copied().unwrap_or(ACCESS_NONE)
-        }
-    }
-
-    pub fn note_queued_free(&mut self, size: usize, bytes: usize) {
-        self.requested -= size;
-        self.used -= bytes;
-        self.draining += bytes;
-    }
-
-    /// Returns the bytes given up.
-    fn trim(&mut self, keep: usize) -> usize {
-        let kept = (self.used + self.draining).max(keep).min(self.reserved).next_multiple_of(GROWTH);
-        std::mem::replace(&mut self.reserved, kept) - kept
-    }
-}
 
 impl Sim {
     pub fn pool_mut(&mut self, pool: Id) -> &mut Pool {

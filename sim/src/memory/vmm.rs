@@ -1,86 +1,11 @@
 //! Address reservations and physical allocations.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::collections::BTreeSet;
 
-use super::bytes::{AddressRange, Store, page_size};
-use super::mapping::Mapping;
-use super::slab::Slab;
-use crate::api::types::*;
-use crate::device::Rdma;
+use crate::bytes::{AddressRange, page_size};
 use crate::error::{INVALID_VALUE, NOT_SUPPORTED, OUT_OF_MEMORY, Result, ensure};
-use crate::state::{Id, Sim, new_id};
-
-/// Room for all physical allocations together. It costs neither memory nor addresses.
-const SLAB_SIZE: usize = 16 << 40;
-
-#[derive(Default)]
-pub struct Vmm {
-    pub reservations: BTreeMap<usize, AddressRange>,
-    pub physical: BTreeMap<Id, Physical>,
-    pub mappings: BTreeMap<usize, Mapping>,
-    pub reserved_bytes: usize,
-    pub reservations_granted: usize,
-    pub held_handles: usize,
-    pub host_views: usize,
-    /// Released bytes that stay charged until their reservation is freed: (reservation, device, bytes).
-    kept: Vec<(usize, usize, usize)>,
-    slab: Option<Slab>,
-}
-
-/// What `cuMemCreate` makes. It lives until it has neither references nor mappings.
-pub struct Physical {
-    pub size: usize,
-    pub properties: AllocationProperties,
-    /// `None` for the host.
-    pub device: Option<usize>,
-    pub charged_to: Option<usize>,
-    pub store: Arc<Store>,
-    pub offset: usize,
-    /// Exported and imported memory has a file to itself, outside the slab.
-    pub has_own_file: bool,
-    pub references: usize,
-    pub mapped_at: BTreeSet<usize>,
-    /// The reservation that it was last mapped in.
-    pub last_home: Option<usize>,
-}
-
-impl Vmm {
-    pub fn reservation_containing(&self, address: usize) -> Option<&AddressRange> {
-        let (base, reservation) = self.reservations.range(..=address).next_back()?;
-        (address - base < reservation.size).then_some(reservation)
-    }
-
-    pub fn bytes_on_node(&self, node: i32) -> usize {
-        let is_there = |Location { kind, id }| kind == LOCATION_HOST_NUMA && id == node;
-        self.physical.values().filter(|page| is_there(page.properties.location)).map(|page| page.size).sum()
-    }
-
-    pub fn physical_mut(&mut self, handle: Id) -> &mut Physical {
-        self.physical.get_mut(&handle).expect("the handle was checked")
-    }
-
-    pub fn add_physical(&mut self, physical: Physical) -> Id {
-        let handle = new_id();
-        self.physical.insert(handle, physical);
-        self.held_handles += 1;
-        handle
-    }
-
-    pub fn return_to_slab(&mut self, offset: usize, size: usize) {
-        if let Some(slab) = &mut self.slab {
-            slab.give_back(offset, size);
-        }
-    }
-
-    fn take_from_slab(&mut self, size: usize) -> Result<(Arc<Store>, usize)> {
-        let slab = match &mut self.slab {
-            Some(slab) => slab,
-            empty => empty.insert(Slab::new(SLAB_SIZE)?),
-        };
-        Ok((slab.store.clone(), slab.take(size, page_size())?))
-    }
-}
+use crate::state::{Id, Physical, Rdma, Sim};
+use crate::types::*;
 
 impl Sim {
     /// The device that a location names, or `None` for the host.

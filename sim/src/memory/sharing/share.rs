@@ -9,12 +9,10 @@ use std::os::fd::IntoRawFd;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use super::os;
-use super::store::Store;
-use crate::api::types::{AllocationProperties, HANDLE_FILE_DESCRIPTOR, Location, Ptr};
+use crate::bytes::{Store, duplicate};
 use crate::error::{INVALID_VALUE, NOT_SUPPORTED, Result, ensure};
-use crate::memory::vmm::{Physical, Vmm};
-use crate::state::{Id, Sim};
+use crate::state::{Id, Physical, Sim, Vmm};
+use crate::types::{AllocationProperties, HANDLE_FILE_DESCRIPTOR, Location, Ptr};
 
 const MAGIC: [u8; 4] = *b"vsim";
 
@@ -57,7 +55,7 @@ pub fn export(sim: &mut Sim, out: Ptr<i32>, handle: Id, kind: u32, flags: u64) -
 pub fn import(sim: &mut Sim, out: Ptr<Id>, descriptor: usize, kind: u32) -> Result {
     out.check()?;
     ensure(kind == HANDLE_FILE_DESCRIPTOR, NOT_SUPPORTED)?;
-    let file = os::duplicate(descriptor.try_into().or(Err(INVALID_VALUE))?)?;
+    let file = duplicate(descriptor.try_into().or(Err(INVALID_VALUE))?)?;
     let (size, location) = read_trailer(&file).ok_or(INVALID_VALUE)?;
     let device = sim.locate(location)?;
     out.write(sim.vmm.add_physical(Physical {

@@ -4,22 +4,13 @@ use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
-use super::os::{AddressRange, page_size};
-use super::store::Store;
-use crate::api::types::{IpcHandle, Ptr};
+use crate::bytes::{AddressRange, Backing, Store, page_size};
 use crate::error::{INVALID_CONTEXT, INVALID_HANDLE, INVALID_VALUE, Result, ensure};
-use crate::memory::linear::{Allocation, Origin};
-use crate::memory::span::Backing;
-use crate::state::{Call, Id, Sim};
+use crate::state::{Allocation, Call, Import, Origin, Sim};
+use crate::types::{IpcHandle, Ptr};
 
 const MAGIC: usize = usize::from_ne_bytes(*b"vrampsim");
 const LAZY_ENABLE_PEER_ACCESS: u32 = 1;
-
-pub struct Import {
-    pub key: (u32, Id),
-    opens: usize,
-    _view: AddressRange,
-}
 
 impl Sim {
     fn import_mut(&mut self, address: usize) -> Result<&mut Import> {

@@ -101,39 +101,3 @@ impl Store {
         self.0.lock().extract_if(range.start / PAGE..range.end.div_ceil(PAGE), is_unused).for_each(drop);
     }
 }
-
-pub mod share {
-    use crate::api::types::Ptr;
-    use crate::error::{NOT_SUPPORTED, Result};
-    use crate::state::{Id, Sim};
-
-    pub fn export(_: &mut Sim, _out: Ptr<i32>, _handle: Id, _kind: u32, _flags: u64) -> Result {
-        Err(NOT_SUPPORTED)
-    }
-
-    pub fn import(_: &mut Sim, _out: Ptr<Id>, _descriptor: usize, _kind: u32) -> Result {
-        Err(NOT_SUPPORTED)
-    }
-}
-
-pub mod ipc {
-    use crate::api::types::{IpcHandle, Ptr};
-    use crate::error::{NOT_SUPPORTED, Result};
-    use crate::state::{Id, Sim};
-
-    pub struct Import {
-        pub key: (u32, Id),
-    }
-
-    pub fn get_handle(_: &mut Sim, _out: Ptr<IpcHandle>, _address: usize) -> Result {
-        Err(NOT_SUPPORTED)
-    }
-
-    pub fn open(_: &mut Sim, _out: Ptr<usize>, _handle: IpcHandle, _flags: u32) -> Result {
-        Err(NOT_SUPPORTED)
-    }
-
-    pub fn close(_: &mut Sim, _address: usize) -> Result {
-        Err(NOT_SUPPORTED)
-    }
-}

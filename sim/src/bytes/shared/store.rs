@@ -5,8 +5,8 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use super::os::{self, page_size};
+use crate::bytes::FRESH;
 use crate::error::Result;
-use crate::memory::FRESH;
 
 pub struct Store {
     pub file: File,

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use super::bytes::Store;
+use super::platform::Store;
 use crate::error::Result;
 
 /// The start of some contiguous bytes.

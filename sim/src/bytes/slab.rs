@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::bytes::Store;
+use super::platform::Store;
 use super::ranges::FreeRanges;
 use crate::error::{OUT_OF_MEMORY, Result};
 

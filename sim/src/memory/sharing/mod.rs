@@ -1,0 +1,4 @@
+//! Memory that other processes can open.
+
+pub mod ipc;
+pub mod share;
