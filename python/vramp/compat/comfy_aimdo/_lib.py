@@ -8,7 +8,7 @@ from typing import Any
 import vramp
 from vramp._library import library
 
-from . import _session
+from . import _session, _vbars
 from .model_mmap import ModelMMAP
 
 
@@ -22,7 +22,7 @@ def members() -> SimpleNamespace:
     blocks: dict[int, vramp.ScratchBuffer] = {}
 
     def vbar_get_residency(devctx: Any, vbar: Any, flags: Any, count: Any) -> None:
-        pages = bytes(_session.vbars[_number(vbar)].get_residency()[: _number(count)])
+        pages = bytes(_vbars.by_address[_number(vbar)].get_residency()[: _number(count)])
         ctypes.memmove(flags, pages, len(pages))
 
     def model_mmap_allocate(path: Any) -> int | None:
@@ -51,7 +51,7 @@ def members() -> SimpleNamespace:
         _name=library()._name,
         set_simple_vram_headroom=lambda size: _session.set_simple_headroom(_number(size)),
         get_total_vram_usage=lambda devctx: _session.usage(_session.device_of(devctx)),
-        vbars_reset_watermark_limits=lambda devctx: _session.reset_limits(_session.device_of(devctx)),
+        vbars_reset_watermark_limits=lambda devctx: _vbars.reset_limits(_session.device_of(devctx)),
         vbar_get_residency=vbar_get_residency,
         model_mmap_allocate=model_mmap_allocate,
         model_mmap_get=lambda mapping: mappings[_number(mapping)].get(),

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import logging
-import weakref
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import vramp
 
 from . import _pytorch
-
-if TYPE_CHECKING:
-    from .model_vbar import ModelVBAR
 
 DEFAULT_HEADROOM = 256 << 20
 MOST_HEADROOM = 1 << 60
@@ -26,7 +22,6 @@ lib: SimpleNamespace | None = None
 devices: dict[int, int] = {}
 # `None` leaves vramp's own setting in force.
 simple_headroom: int | None = None
-vbars: weakref.WeakValueDictionary[int, ModelVBAR] = weakref.WeakValueDictionary()
 
 
 def require_init() -> None:
@@ -83,13 +78,3 @@ def on_device(device: int, make: Callable[[], Made]) -> Made:
 def usage(device: int) -> int:
     stats = vramp.stats(device)
     return stats.weight_bytes + stats.scratch_bytes + stats.graph_bytes + stats.heap_used_bytes + stats.driver_bytes
-
-
-def reset_limits(device: int | None = None) -> None:
-    for vbar in live_vbars(device):
-        vbar.set_watermark_limit(0)
-
-
-def live_vbars(device: int | None = None) -> list[ModelVBAR]:
-    alive = (reference() for reference in vbars.valuerefs())
-    return [vbar for vbar in alive if vbar is not None and device in (None, vbar.device)]

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import vramp
 
-from . import _session
+from . import _session, _vbars
 from ._pins import Pins, pages_under
 
 PAGE = 32 << 20
@@ -52,7 +52,7 @@ class ModelVBAR:
         self.base_addr = self._ptr = region.base
         self._page_count = min(_pages(size), _pages(vramp.stats(device).total_bytes))
         self._region, self._pins, self._lock = region, Pins(region), threading.RLock()
-        _session.vbars[self._ptr] = self
+        _vbars.by_address[self._ptr] = self
 
     def alloc(self, num_bytes: int) -> Triple:
         with self._lock:
@@ -152,7 +152,7 @@ def vbar_signature_compare(a: Signature | None, b: Signature | None) -> bool:
 
 
 def vbars_reset_watermark_limits() -> None:
-    _session.reset_limits()
+    _vbars.reset_limits()
 
 
 def vbars_analyze(device: int | None = None) -> int:
