@@ -1,21 +1,8 @@
-//! How much host memory the process could have.
+//! The figures of the host's memory, and how they follow from Linux's `proc` and `sys` trees.
 
 use std::fs;
 use std::iter::successors;
-use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
-
-/// For tests: a folder with Linux's `proc` and `sys` trees, to read in place of the system's figures. A release build
-/// has none.
-static TEST_ROOT: LazyLock<Option<PathBuf>> =
-    LazyLock::new(
-        || if cfg!(debug_assertions) { std::env::var_os("VRAMP_TEST_ROOT").map(PathBuf::from) } else { None },
-    );
-
-/// Call on the program's thread. Reading the environment on another would race with its `setenv`.
-pub fn read_environment() {
-    LazyLock::force(&TEST_ROOT);
-}
+use std::path::Path;
 
 /// The host's memory now. Swap never counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,10 +16,6 @@ pub struct Reading {
 }
 
 impl Reading {
-    pub fn now() -> Self {
-        TEST_ROOT.as_deref().map_or_else(super::memory::reading, Self::under)
-    }
-
     pub(super) fn under(root: &Path) -> Self {
         let report = fs::read_to_string(root.join("proc/meminfo")).unwrap_or_default();
         let [available, free] =

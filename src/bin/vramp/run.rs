@@ -58,6 +58,10 @@ pub fn run(options: Options) -> Outcome {
     }
     prepare_outputs(&mut command, &chosen)?;
 
+    if let Some(program) = launch::privileged(&command) {
+        let why = "the system preloads nothing into a program that gains privileges";
+        os::tell_user(format_args!("not in effect for {}: {why}; put `vramp run` after it", program.display()));
+    }
     Err(match launch::become_program(&mut command, &libraries) {
         LaunchError::Preloading(error) => Status::CannotPreload.because(format!("cannot preload the library: {error}")),
         LaunchError::Starting(error) if error.kind() == ErrorKind::NotFound => {

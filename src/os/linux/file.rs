@@ -14,7 +14,7 @@ use rustix::fs::{AtFlags, FallocateFlags, OFlags, StatxFlags};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
-use crate::os::{FileFacts, not_regular};
+use crate::os::types::{FileFacts, not_regular};
 
 /// Enough for direct transfers with any disk, where the system does not say what this one needs.
 const LARGEST_SECTOR: usize = 4096;

@@ -10,7 +10,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::os::{ASAN_MAY_FOLLOW, CUDA_STEM, HIP_STEM, LaunchError, tell_user};
+use crate::os::{ASAN_MAY_FOLLOW, CUDA_STEM, HIP_STEM, LaunchError};
 
 const PRELOAD_VARIABLE: &str = "LD_PRELOAD";
 const IMPORT_VARIABLE: &str = "PYTHONPATH";
@@ -24,12 +24,13 @@ pub const USUAL_PYTHON: &str = "python3";
 /// Becomes `command`, so that its status and signals need no passing on, and returns only on failure. It and its
 /// descendants load these absolute paths, beside whatever is preloaded already.
 pub fn become_program(command: &mut Command, libraries: &[PathBuf]) -> LaunchError {
-    if let Some(program) = which::which(command.get_program()).ok().filter(|program| gains_privileges(program)) {
-        let why = "the system preloads nothing into a program that gains privileges";
-        tell_user(format_args!("not in effect for {}: {why}; put `vramp run` after it", program.display()));
-    }
     let preloaded = if libraries.is_empty() { Ok(()) } else { preload(command, libraries) };
     preloaded.map_or_else(LaunchError::Preloading, |()| LaunchError::Starting(command.exec()))
+}
+
+/// The program's path, if it gains privileges as it starts. The system preloads nothing into such a one.
+pub fn privileged(command: &Command) -> Option<PathBuf> {
+    which::which(command.get_program()).ok().filter(|program| gains_privileges(program))
 }
 
 fn gains_privileges(program: &Path) -> bool {

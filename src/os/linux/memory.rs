@@ -8,7 +8,7 @@ use std::path::Path;
 use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 
 use crate::os::Backing;
-use crate::os::host_memory::Reading;
+use crate::os::reading::Reading;
 
 pub fn page_size() -> usize {
     // SAFETY: the call takes no pointers.

@@ -19,7 +19,7 @@ use windows_sys::Win32::System::Threading::CreateEventW;
 use windows_sys::Win32::System::WindowsProgramming::PUBLIC_OBJECT_BASIC_INFORMATION;
 
 use super::{checked, owned, path_from, size32};
-use crate::os::{FileFacts, not_regular};
+use crate::os::types::{FileFacts, not_regular};
 
 const LARGEST_TRANSFER: usize = 1 << 30;
 

@@ -132,3 +132,8 @@ pub fn under_name(library: &Path, name: &str) -> io::Result<PathBuf> {
 pub fn is_preloaded(_library: &Path) -> bool {
     false
 }
+
+/// No program gains privileges by being started this way.
+pub fn privileged(_: &Command) -> Option<PathBuf> {
+    None
+}

@@ -14,7 +14,7 @@ use windows_sys::Win32::System::Threading::GetCurrentProcess;
 
 use super::{checked, size32};
 use crate::os::Backing;
-use crate::os::host_memory::Reading;
+use crate::os::reading::Reading;
 
 /// Windows counts no locked page as available, so a shared file is like any other memory.
 pub fn backing(addresses: &Range<usize>) -> Backing {

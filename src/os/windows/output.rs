@@ -6,7 +6,7 @@ use std::os::windows::io::AsHandle;
 use std::path::{Path, PathBuf};
 
 use super::file::{facts_at, facts_of};
-use crate::os::not_regular;
+use crate::os::types::not_regular;
 
 /// A file that standard output or error is redirected to is refused: a lock on it would fail the program's own writes.
 pub fn standard_stream_at(path: &Path) -> io::Result<Option<File>> {

@@ -56,7 +56,7 @@ impl Lot {
         if fresh.is_some() {
             return Err(io::Error::other("they were paused once already"));
         }
-        signal::listen().map(|()| Self(shared))
+        signal::listen(answer).map(|()| Self(shared))
     }
 
     pub fn progress(&self, place: usize) -> Progress {
@@ -88,7 +88,7 @@ impl Drop for Lot {
 }
 
 /// What a thread does when it is called.
-pub fn answer(index: usize, context: &mut ucontext_t) {
+fn answer(index: usize, context: &mut ucontext_t) {
     let Some((shared, place)) = SHARED.get().and_then(|shared| Some((shared, shared.places.get(index)?))) else {
         return;
     };

@@ -6,6 +6,7 @@
 use std::ffi::{c_int, c_void};
 use std::io;
 use std::ptr::{null, null_mut};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use libc::{siginfo_t, ucontext_t};
@@ -21,7 +22,10 @@ const OUR_CODE: c_int = libc::SI_QUEUE;
 /// One bit for each signal, as the kernel has it.
 pub type Mask = u64;
 type Handler = unsafe extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
+/// What a thread does when it is called, given the value that was sent.
+type Answer = fn(usize, &mut ucontext_t);
 
+static ANSWER: OnceLock<Answer> = OnceLock::new();
 /// glibc's handler, or zero.
 static DISPLACED: AtomicUsize = AtomicUsize::new(0);
 
@@ -54,7 +58,8 @@ fn checked(result: i64) -> io::Result<()> {
 }
 
 /// Puts the handler in front of glibc's. It stays, so a signal that arrives late is harmless.
-pub fn listen() -> io::Result<()> {
+pub fn listen(answer: Answer) -> io::Result<()> {
+    ANSWER.get_or_init(|| answer);
     let ours = Action {
         handler: on_signal as Handler as usize,
         flags: (libc::SA_SIGINFO | libc::SA_RESTART | libc::SA_ONSTACK | SA_RESTORER).into(),
@@ -81,7 +86,9 @@ unsafe extern "C" fn on_signal(signal: c_int, info: *mut siginfo_t, context: *mu
         let message = &*info.cast::<Message>();
         if message.code == OUR_CODE {
             let errno = *libc::__errno_location();
-            super::parking::answer(message.value, &mut *context.cast::<ucontext_t>());
+            if let Some(answer) = ANSWER.get() {
+                answer(message.value, &mut *context.cast::<ucontext_t>());
+            }
             *libc::__errno_location() = errno;
         } else if let Some(displaced) = std::mem::transmute::<usize, Option<Handler>>(DISPLACED.load(Ordering::Acquire))
         {
