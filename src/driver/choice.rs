@@ -1,24 +1,10 @@
 //! Which driver the process gets.
 
-use std::fmt::Display;
-
 use super::table::{Table, call};
-use super::{Code, Driver};
+use super::{Backend, Code, Driver};
 use crate::error::{ErrorKind, Result};
 use crate::os::{self, CUDA_LIBRARY, HIP_LIBRARIES, Library};
 use crate::settings::{DRIVER, DriverChoice, Settings};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Backend {
-    Cuda,
-    Hip,
-}
-
-impl Display for Backend {
-    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        out.write_str(if *self == Self::Hip { "HIP" } else { "CUDA" })
-    }
-}
 
 fn open_hip() -> Result<Library, libloading::Error> {
     let (newest, older) = HIP_LIBRARIES.split_first().expect("there are names");

@@ -6,49 +6,12 @@ mod headers;
 
 use std::mem::MaybeUninit;
 
+pub use super::layouts::{DeviceProperties, Extent, PitchedPointer, PointerDescription};
 use super::table::{call, invoke};
 use super::{Context, Driver, DriverResult, Ordinal, Stream, twice};
 
 pub(super) const INTEGRATED: u32 = 16;
 pub(super) const SUPPORTS_MAPPING: u32 = 89;
-
-/// A `hipDeviceProp_t` of HIP 6 or later.
-#[repr(C)]
-pub struct DeviceProperties {
-    names: [u8; 272],
-    luid: [u8; 8],
-    node_mask: u32,
-    pub total: usize,
-    rest: [u8; 1176],
-}
-
-/// A `hipPointerAttribute_t`.
-#[repr(C)]
-#[derive(Default)]
-pub struct PointerDescription {
-    pub memory_type: u32,
-    pub device: Ordinal,
-    pub device_pointer: usize,
-    pub host_pointer: usize,
-    pub is_managed: i32,
-    pub flags: u32,
-}
-
-/// A `hipPitchedPtr`.
-#[repr(C)]
-pub struct PitchedPointer {
-    pub address: usize,
-    rest: [usize; 3],
-}
-
-/// A `hipExtent`. The width is in bytes.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct Extent {
-    pub width: usize,
-    pub height: usize,
-    pub depth: usize,
-}
 
 impl Context {
     pub fn of_hip_device(device: Ordinal) -> Self {

@@ -3,16 +3,15 @@
 use std::ops::Range;
 
 use cudarc::driver::sys::{
-    CUmemAccess_flags, CUmemAllocationHandleType, CUmemAllocationProp, CUmemAllocationProp_st__bindgen_ty_1,
-    CUmemAllocationType, CUmemLocation, CUmemLocationType,
+    CUmemAllocationHandleType, CUmemAllocationProp, CUmemAllocationProp_st__bindgen_ty_1, CUmemAllocationType,
+    CUmemLocation, CUmemLocationType,
 };
 
+use super::layouts::ON_DEVICE;
 use super::table::call;
-use super::{Code, Context, Driver, DriverResult, MemoryHandle, Ordinal};
+use super::{Code, Context, Driver, DriverResult, Grant, MemoryHandle, Ordinal};
 use crate::os::channel::{self, Descriptor};
 
-const ON_DEVICE: CUmemLocationType = CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
-const IN_LOCALITY_DOMAIN: u32 = 6;
 const FILE_DESCRIPTOR: CUmemAllocationHandleType = CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,61 +27,6 @@ impl MemoryInfo {
         Self { free: self.free.min(total), total }
     }
 }
-
-/// A `CUmemLocation`, with its kind as a number because a program may pass any.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Location {
-    kind: u32,
-    id: Ordinal,
-}
-
-impl Location {
-    pub fn of(device: Ordinal) -> Self {
-        Self { kind: ON_DEVICE as u32, id: device }
-    }
-
-    pub fn device(self) -> Option<Ordinal> {
-        match self.kind {
-            // The number's other bytes name the domain.
-            IN_LOCALITY_DOMAIN => Some(Ordinal(self.id.0 & 0xff)),
-            kind => (kind == ON_DEVICE as u32).then_some(self.id),
-        }
-    }
-
-    /// # Safety
-    /// The pointer must be null or readable.
-    pub unsafe fn in_properties(properties: *const CUmemAllocationProp) -> Option<Self> {
-        // SAFETY: only the field is read, and as plain numbers.
-        (!properties.is_null()).then(|| unsafe { (&raw const (*properties).location).cast::<Self>().read_unaligned() })
-    }
-}
-
-/// A `CUmemAccessDesc`: what one device may do with some memory.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Grant {
-    pub location: Location,
-    pub flags: u32,
-}
-
-impl Grant {
-    pub fn none(device: Ordinal) -> Self {
-        Self { location: Location::of(device), flags: CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_NONE as u32 }
-    }
-
-    pub fn read_write(device: Ordinal) -> Self {
-        Self { flags: CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE as u32, ..Self::none(device) }
-    }
-
-    pub fn revoked(self) -> Self {
-        Self::none(self.location.id)
-    }
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct IpcHandle(pub [u8; 64]);
 
 /// What must be chosen when a page is made.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

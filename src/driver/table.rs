@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use cudarc::driver::sys::CUmemAllocationProp;
 
-use super::hip::{DeviceProperties, Extent, PitchedPointer, PointerDescription};
+use super::layouts::{DeviceProperties, Extent, PitchedPointer, PointerDescription};
 use super::shapes::{BatchedLayers, CopyAttributes, Layers, Rows};
 use super::{
     Backend, Code, Context, CudaGraph, CudaGraphExec, DriverError, Event, Grant, GreenContext, IpcHandle, Location,

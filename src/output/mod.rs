@@ -2,43 +2,21 @@
 //!
 //! A link is followed, and a pipe, a device or a standard stream is written through. A file of another kind is left alone.
 
+mod kind;
 mod place;
 mod sink;
 mod whole;
 
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io::{self};
 use std::path::{Path, PathBuf};
 
+pub use kind::Kind;
 pub use sink::Sink;
 pub use whole::write_whole;
 
 use crate::os::file::facts_at;
-use crate::size::MIB;
-use place::Place;
-
-/// More than any statistics file has.
-const MOST_EXAMINED: u64 = MIB as u64;
-
-/// A kind of file that vramp writes.
-#[derive(Clone, Copy)]
-pub struct Kind {
-    pub name: &'static str,
-    /// It is given the file's first mebibyte.
-    pub recognises: fn(&[u8]) -> bool,
-}
-
-impl Kind {
-    /// An empty file will do too, since it has nothing to lose.
-    fn require(self, file: &File) -> io::Result<()> {
-        let mut start = Vec::new();
-        file.take(MOST_EXAMINED).read_to_end(&mut start)?;
-        if start.is_empty() || (self.recognises)(&start) {
-            return Ok(());
-        }
-        Err(io::Error::new(io::ErrorKind::AlreadyExists, format!("it exists and is not {}", self.name)))
-    }
-}
+use place::{Place, with_infix};
 
 /// Replaces `%p` with the process's id.
 pub fn for_this_process(pattern: &Path) -> PathBuf {
@@ -75,9 +53,4 @@ pub fn set_aside(path: &Path) -> io::Result<()> {
         }
         _ => Ok(()),
     }
-}
-
-/// `run.json` becomes `run.INFIX.json`.
-fn with_infix(path: &Path, infix: &str) -> PathBuf {
-    path.with_extension(path.extension().map_or(infix.into(), |kept| format!("{infix}.{}", kept.display())))
 }

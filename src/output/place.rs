@@ -45,3 +45,8 @@ fn end_of_links(path: &Path) -> io::Result<PathBuf> {
     let (folder, name) = end.parent().zip(end.file_name()).ok_or_else(|| no_folder(&end))?;
     Ok(fs::canonicalize(folder).map_err(|_| no_folder(folder))?.join(name))
 }
+
+/// `run.json` becomes `run.INFIX.json`.
+pub(super) fn with_infix(path: &Path, infix: &str) -> PathBuf {
+    path.with_extension(path.extension().map_or(infix.into(), |kept| format!("{infix}.{}", kept.display())))
+}

@@ -4,9 +4,9 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use super::place::Place;
+use super::Kind;
+use super::place::{Place, with_infix};
 use super::whole::Turn;
-use super::{Kind, with_infix};
 use crate::os::{self, file::facts_of};
 
 pub struct Sink {

@@ -6,7 +6,8 @@ use std::ops::Range;
 
 use super::groups::Groups;
 use super::layout::Layout;
-use super::{Placement, Plan, validate};
+use super::ring::{cramped, streams};
+use super::{Placement, Plan};
 
 /// One segment for each step that streams.
 pub fn unmerged(layout: &Layout, pages: &[Placement]) -> Vec<usize> {
@@ -19,7 +20,7 @@ pub fn merge(layout: &Layout, groups: &Groups, plan: &mut Plan) {
     let streaming = |steps: Range<usize>| steps.filter(|&step| streams(layout, &plan.pages, step));
     let trimmed = |steps: Range<usize>| Some(streaming(steps.clone()).next()?..streaming(steps).next_back()? + 1);
     let merged: Vec<_> = groups.steps().filter_map(trimmed).collect();
-    let cramped = validate::cramped(layout, plan, &merged);
+    let cramped = cramped(layout, plan, &merged);
 
     let mut kept = Vec::new();
     for (steps, cramped) in merged.into_iter().zip(cramped) {
@@ -30,10 +31,6 @@ pub fn merge(layout: &Layout, groups: &Groups, plan: &mut Plan) {
         }
     }
     plan.segment_ends = ends_around(layout, kept.into_iter());
-}
-
-pub fn streams(layout: &Layout, pages: &[Placement], step: usize) -> bool {
-    layout.step_pages[step].iter().any(|&page| pages[page].slot().is_some())
 }
 
 fn ends_around(layout: &Layout, segments: impl Iterator<Item = Range<usize>>) -> Vec<usize> {

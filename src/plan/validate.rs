@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use super::layout::{Layout, Seen};
-use super::{Placement, Plan, segments};
+use super::layout::Layout;
+use super::ring::{Ring, cramped, streams};
+use super::{Placement, Plan};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Flaw {
@@ -44,7 +45,7 @@ pub fn check(layout: &Layout, plan: &Plan) -> Result<Prefetch, Flaw> {
         return Err(Flaw::SlotClash);
     }
 
-    let streaming_steps = |steps: Range<usize>| steps.filter(|&step| segments::streams(layout, &plan.pages, step));
+    let streaming_steps = |steps: Range<usize>| steps.filter(|&step| streams(layout, &plan.pages, step));
     let loading: Vec<_> = plan.segments().filter(|steps| streaming_steps(steps.clone()).next().is_some()).collect();
     let mut prefetch = Prefetch::Always;
     for (steps, _) in loading.iter().zip(cramped(layout, plan, &loading)).filter(|&(_, cramped)| cramped) {
@@ -54,48 +55,4 @@ pub fn check(layout: &Layout, plan: &Plan) -> Result<Prefetch, Flaw> {
         prefetch = Prefetch::Cramped;
     }
     Ok(prefetch)
-}
-
-/// For each of these segments, whether it cannot be in the ring together with the one before or the one after.
-pub fn cramped(layout: &Layout, plan: &Plan, segments: &[Range<usize>]) -> Vec<bool> {
-    let mut ring = Ring::new(layout, plan);
-    let mut cramped = vec![false; segments.len()];
-    for index in 0..segments.len() {
-        let next = (index + 1) % segments.len();
-        if !ring.holds(segments[index].clone().chain(segments[next].clone())) {
-            cramped[index] = true;
-            cramped[next] = true;
-        }
-    }
-    cramped
-}
-
-struct Ring<'a> {
-    layout: &'a Layout<'a>,
-    pages: &'a [Placement],
-    owners: Vec<usize>,
-    taken: Seen,
-    round: usize,
-}
-
-impl<'a> Ring<'a> {
-    fn new(layout: &'a Layout, plan: &'a Plan) -> Self {
-        Self {
-            layout,
-            pages: &plan.pages,
-            owners: vec![0; plan.ring_pages],
-            taken: Seen::new(plan.ring_pages),
-            round: 0,
-        }
-    }
-
-    /// Whether all the streamed pages of these steps can be loaded at once.
-    fn holds(&mut self, steps: impl Iterator<Item = usize>) -> bool {
-        self.round += 1;
-        steps.flat_map(|step| &self.layout.step_pages[step]).all(|&page| {
-            let Some(slot) = self.pages[page].slot() else { return true };
-            let owner = std::mem::replace(&mut self.owners[slot], page);
-            self.taken.first_in(self.round, slot) || owner == page
-        })
-    }
 }

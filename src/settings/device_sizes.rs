@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use super::refusal;
+use super::text::refusal;
 use crate::error::{Error, Result};
 use crate::size::{self, Size};
 

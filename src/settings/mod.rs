@@ -14,46 +14,8 @@ pub use table::*;
 pub use text::switch;
 pub use values::{DriverChoice, LibraryPath, LogFilter, Mode, OutputPath, SimulatedDevices};
 
-use crate::error::{Error, ErrorKind, Result};
-use values::Value;
-
-/// One row of the table.
-pub struct Setting {
-    /// What `vramp_init` and Python call it.
-    pub name: &'static str,
-    pub variable: &'static str,
-    /// Of `vramp run`, without its dashes.
-    pub flag: Option<&'static str>,
-    pub scope: Scope,
-    pub default: Unset,
-    pub help: &'static str,
-    /// Other words for some of its values. "none" is not the same size for every setting.
-    words: &'static [(&'static [&'static str], &'static str)],
-    field: fn(&mut Settings) -> &mut dyn Value,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Scope {
-    /// The library does not read it.
-    Command,
-    /// The library reads it as it attaches.
-    Start,
-    /// `vramp_init` can also change it.
-    AnyTime,
-}
-
-/// What holds when a setting is not given.
-#[derive(Clone, Copy)]
-pub enum Unset {
-    /// As if this had been typed.
-    Is(&'static str),
-    /// The field is empty, and these words say what comes of that.
-    Means(&'static str),
-}
-
-fn refusal(why: impl Into<String>) -> Error {
-    ErrorKind::InvalidArgument.because(why)
-}
+use crate::error::Result;
+use text::refusal;
 
 impl Setting {
     /// Its variable's value. A blank one counts as not set.

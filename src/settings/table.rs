@@ -2,11 +2,46 @@
 //!
 //! `docs/command.md` needs a row too, and a test holds the two together.
 
-use super::Scope::{AnyTime, Command, Start};
-use super::Unset::{Is, Means};
+use self::Scope::{AnyTime, Command, Start};
+use self::Unset::{Is, Means};
 use super::text::{OFF, ON, UNLIMITED};
-use super::{DeviceSizes, DriverChoice, LibraryPath, LogFilter, Mode, OutputPath, Setting, SimulatedDevices};
+use super::values::Value;
+use super::{DeviceSizes, DriverChoice, LibraryPath, LogFilter, Mode, OutputPath, SimulatedDevices};
 use crate::size::Size;
+
+/// One row of the table.
+pub struct Setting {
+    /// What `vramp_init` and Python call it.
+    pub name: &'static str,
+    pub variable: &'static str,
+    /// Of `vramp run`, without its dashes.
+    pub flag: Option<&'static str>,
+    pub scope: Scope,
+    pub default: Unset,
+    pub help: &'static str,
+    /// Other words for some of its values. "none" is not the same size for every setting.
+    pub(super) words: &'static [(&'static [&'static str], &'static str)],
+    pub(super) field: fn(&mut Settings) -> &mut dyn Value,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    /// The library does not read it.
+    Command,
+    /// The library reads it as it attaches.
+    Start,
+    /// `vramp_init` can also change it.
+    AnyTime,
+}
+
+/// What holds when a setting is not given.
+#[derive(Clone, Copy)]
+pub enum Unset {
+    /// As if this had been typed.
+    Is(&'static str),
+    /// The field is empty, and these words say what comes of that.
+    Means(&'static str),
+}
 
 macro_rules! table {
     ($($row:ident, $name:ident: $kind:ty { $($column:ident: $cell:expr),* $(,)? })*) => {

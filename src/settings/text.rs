@@ -1,6 +1,8 @@
-//! What all settings' texts have in common: stray characters, and words for on and off.
+//! What all settings' texts have in common: stray characters, words for on and off, and how one is refused.
 
 use std::ffi::{OsStr, OsString};
+
+use crate::error::{Error, ErrorKind};
 
 pub(super) const ON: &[&str] = &["1", "on", "true", "yes", "y", "enable", "enabled"];
 pub(super) const OFF: &[&str] = &["0", "off", "false", "no", "n", "disable", "disabled", "none"];
@@ -9,6 +11,10 @@ pub(super) const UNLIMITED: &[&str] = &["unlimited", "inf", "infinity"];
 const QUOTES: [(char, char); 4] = [('"', '"'), ('\'', '\''), ('“', '”'), ('‘', '’')];
 /// A zero-width space and a byte order mark, which come along with pasted text.
 const INVISIBLE: [char; 2] = ['\u{200b}', '\u{feff}'];
+
+pub(super) fn refusal(why: impl Into<String>) -> Error {
+    ErrorKind::InvalidArgument.because(why)
+}
 
 pub(super) fn is_among(words: &[&str], text: &str) -> bool {
     words.iter().any(|word| word.eq_ignore_ascii_case(text))

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf, is_separator};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 
-use super::text::{OFF, is_among, switch};
-use super::{DeviceSizes, refusal};
+use super::DeviceSizes;
+use super::text::{OFF, is_among, refusal, switch};
 use crate::error::Result;
 use crate::size::{self, Size};
 

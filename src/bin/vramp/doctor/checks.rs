@@ -10,7 +10,7 @@ use vramp::settings::{LOG, MAX_LOCKED, Mode, Settings, TRACE};
 use vramp::size::{Bytes, GIB, MIB};
 use vramp::weights::RegionOptions;
 
-use super::{Finding, Verdict};
+use super::finding::{Finding, Verdict};
 use crate::failure::{Outcome, Status};
 use crate::files::File;
 

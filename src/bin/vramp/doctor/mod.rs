@@ -1,15 +1,16 @@
 //! `vramp doctor`: runs the checks, and prints them for a person or for a bug report.
 
 mod checks;
+mod finding;
 
 use std::io::Write;
 
-use serde::Serialize;
 use serde_json::json;
 use vramp::driver::Client;
 use vramp::settings::{Settings, TABLE, stray_variables};
 
 use crate::failure::{Outcome, Status};
+use finding::{Finding, Verdict};
 
 /// Raised when a field changes its meaning or goes.
 const JSON_VERSION: u32 = 1;
@@ -19,25 +20,6 @@ pub struct Options {
     /// Print JSON, for a bug report
     #[arg(long)]
     json: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Verdict {
-    Ok,
-    /// vramp works, but less well.
-    Warning,
-    Failed,
-    Skipped,
-}
-
-#[derive(Serialize)]
-struct Finding {
-    check: &'static str,
-    device: Option<i32>,
-    verdict: Verdict,
-    detail: String,
-    advice: Option<&'static str>,
 }
 
 fn check_settings() -> Finding {
