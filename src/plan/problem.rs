@@ -6,8 +6,6 @@ use super::order::Order;
 pub enum SourceKind {
     /// Page-locked host memory.
     Locked,
-    /// Ordinary host memory, which the driver copies several times more slowly.
-    Pageable,
     /// A file read through the page cache.
     File,
 }

@@ -4,12 +4,9 @@
 
 use std::cmp::{Ordering, Reverse};
 
-use super::SourceKind;
 use super::groups::Groups;
 use super::layout::Layout;
 
-/// About how many page-locked copies one pageable copy is worth.
-const PAGEABLE_COST: usize = 7;
 /// Its multiples, modulo 1, spread evenly over any run of groups.
 const GOLDEN_RATIO: f64 = 0.618_033_988_749_895;
 
@@ -17,7 +14,7 @@ const GOLDEN_RATIO: f64 = 0.618_033_988_749_895;
 struct Rank {
     /// Streaming the page would grow the ring by more than it saves.
     outsize: bool,
-    /// Link time for each pass, in copies of a page-locked page.
+    /// Link time for each pass, in copies of a page.
     cost: usize,
     /// How many pages a usual group streams by the time that this one does.
     level: f64,
@@ -66,11 +63,10 @@ impl<'a> Ranker<'a> {
             ids.extend(steps.flat_map(|step| &layout.step_weights[step]).copied());
             ids.sort_by_key(|&id| Reverse(layout.weights[id].size));
             for id in ids.drain(..) {
-                let source_cost = if layout.weights[id].source == SourceKind::Pageable { PAGEABLE_COST } else { 1 };
                 for page in layout.weight_pages[id].clone() {
                     if self.ranks[page].is_none() {
                         self.ranks[page] = Some(Rank::default());
-                        pages.push((layout.visits(page) * source_cost, page));
+                        pages.push((layout.visits(page), page));
                     }
                 }
             }

@@ -6,7 +6,7 @@ use super::ring_sizes::rings_holding;
 use super::simulate::Traffic;
 use super::timings::{COPY_SECONDS, Timings};
 use super::validate::{self, Prefetch};
-use super::{Placement, Plan, SourceKind, ranking, segments, slots};
+use super::{Placement, Plan, ranking, segments, slots};
 
 /// A plan without room for every prefetch wins only where the room would cost more than this.
 const CRAMPED_PENALTY: f64 = 1.25;
@@ -98,7 +98,7 @@ impl<'a> Search<'a> {
     }
 
     fn least_link_seconds(&self) -> f64 {
-        self.timings.transfer_seconds(self.streamed_pages(0) * self.layout.page_size, SourceKind::Locked)
+        self.timings.transfer_seconds(self.streamed_pages(0) * self.layout.page_size)
     }
 
     /// Simple fractions of the number of steps, which tend to cut a model's repeated blocks alike.

@@ -124,7 +124,7 @@ impl Ring<'_> {
             if source == SourceKind::File && copied_at < pass_start {
                 traffic.file_bytes += bytes;
             }
-            load.link_seconds += self.timings.transfer_seconds(bytes, source);
+            load.link_seconds += self.timings.transfer_seconds(bytes);
             if run_end.replace(page + 1) != Some(page) {
                 load.link_seconds += COPY_SECONDS;
             }

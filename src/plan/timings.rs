@@ -1,7 +1,7 @@
 //! What copies and steps cost.
 
+use super::Problem;
 use super::layout::Layout;
-use super::{Problem, SourceKind};
 
 /// Link time lost to each copy, and to each segment's waits and events, as measured on an H200.
 pub const COPY_SECONDS: f64 = 3e-6;
@@ -9,8 +9,6 @@ const SEGMENT_SECONDS: f64 = 3e-6;
 /// Steps that have not been timed are less even than their bytes say. This cost keeps segments long enough to hide that.
 pub const UNTIMED_SEGMENT_SECONDS: f64 = 20e-6;
 
-/// The driver stages pageable memory through a buffer of its own, which bounds it whatever the link.
-const PAGEABLE_BYTES_PER_SECOND: f64 = 7.5e9;
 /// PCIe 4.0 x16, for a link speed that is not a positive number.
 const USUAL_BYTES_PER_SECOND: f64 = 25e9;
 
@@ -45,12 +43,8 @@ impl Timings {
         if self.byte_fractions.is_some() { SEGMENT_SECONDS } else { UNTIMED_SEGMENT_SECONDS }
     }
 
-    pub fn transfer_seconds(&self, bytes: usize, source: SourceKind) -> f64 {
-        let bytes_per_second = match source {
-            SourceKind::Locked | SourceKind::File => self.link_bytes_per_second,
-            SourceKind::Pageable => self.link_bytes_per_second.min(PAGEABLE_BYTES_PER_SECOND),
-        };
-        bytes as f64 / bytes_per_second
+    pub fn transfer_seconds(&self, bytes: usize) -> f64 {
+        bytes as f64 / self.link_bytes_per_second
     }
 }
 

@@ -37,12 +37,10 @@ fn memory_is_charged_where_the_sources_are() {
         model.weights.iter_mut().for_each(|weight| weight.source = source);
         plan(&model.problem(4320 * MIB)).unwrap().estimate
     };
-    let [locked, pageable, file] = [SourceKind::Locked, SourceKind::Pageable, SourceKind::File].map(estimate);
+    let [locked, file] = [SourceKind::Locked, SourceKind::File].map(estimate);
     assert_eq!((locked.host_bytes, locked.page_cache_bytes), (8640 * MIB, 0));
-    assert_eq!((pageable.host_bytes, pageable.page_cache_bytes), (8640 * MIB, 0));
     assert_eq!((file.host_bytes, file.page_cache_bytes), (0, file.streamed_bytes));
     assert_eq!(file.streamed_bytes + file.resident_bytes, 8640 * MIB);
-    assert!(pageable.seconds > 6.0 * locked.seconds);
 }
 
 #[test]

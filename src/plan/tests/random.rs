@@ -13,11 +13,7 @@ fn random_model(rng: &mut Rng) -> Model {
             let offset = end + if rng.u8(..4) == 0 { rng.usize(..3 * PAGE) } else { 0 };
             let size = [0, 10 * largest, rng.usize(..largest)][rng.usize(..30).min(2)];
             end = offset + size;
-            Weight {
-                offset,
-                size,
-                source: [SourceKind::Locked, SourceKind::Pageable, SourceKind::File][rng.usize(..3)],
-            }
+            Weight { offset, size, source: [SourceKind::Locked, SourceKind::File][rng.usize(..2)] }
         })
         .collect();
     if rng.bool() {

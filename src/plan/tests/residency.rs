@@ -1,7 +1,7 @@
 //! Which pages stay.
 
 use super::models::{MIB, Model, PAGE};
-use crate::plan::{Problem, SourceKind, plan};
+use crate::plan::{Problem, plan};
 
 fn equal_weights() -> Model {
     Model::packed(0, [20 * PAGE; 40])
@@ -17,14 +17,6 @@ fn tied_weights_stay() {
 fn weights_that_the_order_omits_stream_first() {
     let model = Model { order: (0..40).step_by(2).map(|id| [id]).collect(), ..equal_weights() };
     assert_eq!(plan(&model.problem(420 * PAGE)).unwrap().estimate.streamed_bytes, 0);
-}
-
-#[test]
-fn pageable_weights_stay_before_those_that_copy_faster() {
-    let mut model = equal_weights();
-    model.weights.iter_mut().step_by(4).for_each(|weight| weight.source = SourceKind::Pageable);
-    let plan = plan(&model.problem(500 * PAGE)).unwrap();
-    assert!((0..40).step_by(4).all(|id| model.streamed_pages(&plan, id).is_empty()));
 }
 
 #[test]
