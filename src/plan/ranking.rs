@@ -3,6 +3,7 @@
 //! A plan streams a prefix of the ranking, so a small change of budget moves few pages.
 
 use std::cmp::{Ordering, Reverse};
+use std::collections::BinaryHeap;
 
 use super::groups::Groups;
 use super::layout::Layout;
@@ -81,10 +82,10 @@ impl<'a> Ranker<'a> {
     /// Pages that no pass uses cost nothing to stream, but the ring must be able to hold each such weight.
     fn rank_strays(&mut self) {
         let layout = self.layout;
-        let mut sizes: Vec<_> = layout.stray_steps().map(|step| layout.step_pages[step].len()).collect();
-        sizes.sort_unstable_by_key(|&size| Reverse(size));
+        let mut sizes: BinaryHeap<_> = layout.stray_steps().map(|step| layout.step_pages[step].len()).collect();
+        sizes.pop();
         // Past the second largest, each page streamed needs a slot to itself.
-        let free_pages = sizes.get(1).copied().unwrap_or(0);
+        let free_pages = sizes.pop().unwrap_or(0);
         for step in layout.stray_steps() {
             for (index, &page) in layout.step_pages[step].iter().enumerate() {
                 let position = index as f64 + dither(step);
