@@ -1,11 +1,9 @@
-//! Generates the C header, and sets how the shared library is linked.
+//! Sets how the shared library is linked.
 
 use std::env;
-use std::path::PathBuf;
 
 fn main() {
-    println!("cargo::rerun-if-changed=src");
-    println!("cargo::rerun-if-changed=cbindgen.toml");
+    println!("cargo::rerun-if-changed=build.rs");
 
     if env::var("CARGO_CFG_TARGET_OS").as_deref() == Ok("linux") {
         // The name lets a preloaded, a linked and a late-loaded copy resolve to one instance.
@@ -18,14 +16,5 @@ fn main() {
             // Only this library's own calls go there. The function says why.
             println!("cargo::rustc-cdylib-link-arg=-Wl,--defsym=mmap=vramp_map_without_replacing");
         }
-    }
-
-    // A test compares this with the committed `include/vramp.h`.
-    let header = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR")).join("vramp.h");
-    let config = cbindgen::Config::from_file("cbindgen.toml").expect("cbindgen.toml is valid");
-    match cbindgen::Builder::new().with_config(config).with_src("src/lib.rs").generate() {
-        Ok(bindings) => drop(bindings.write_to_file(header)),
-        // The compiler is about to describe the same syntax error better.
-        Err(error) => println!("cargo::warning=the header was not generated: {error}"),
     }
 }
