@@ -3,13 +3,11 @@
 //! A plan streams a prefix of the ranking, so a small change of budget moves few pages.
 
 use std::cmp::{Ordering, Reverse};
+use std::collections::BinaryHeap;
 
-use super::SourceKind;
 use super::groups::Groups;
 use super::layout::Layout;
 
-/// About how many page-locked copies one pageable copy is worth.
-const PAGEABLE_COST: usize = 7;
 /// Its multiples, modulo 1, spread evenly over any run of groups.
 const GOLDEN_RATIO: f64 = 0.618_033_988_749_895;
 
@@ -17,7 +15,7 @@ const GOLDEN_RATIO: f64 = 0.618_033_988_749_895;
 struct Rank {
     /// Streaming the page would grow the ring by more than it saves.
     outsize: bool,
-    /// Link time for each pass, in copies of a page-locked page.
+    /// Link time for each pass, in copies of a page.
     cost: usize,
     /// How many pages a usual group streams by the time that this one does.
     level: f64,
@@ -66,11 +64,10 @@ impl<'a> Ranker<'a> {
             ids.extend(steps.flat_map(|step| &layout.step_weights[step]).copied());
             ids.sort_by_key(|&id| Reverse(layout.weights[id].size));
             for id in ids.drain(..) {
-                let source_cost = if layout.weights[id].source == SourceKind::Pageable { PAGEABLE_COST } else { 1 };
                 for page in layout.weight_pages[id].clone() {
                     if self.ranks[page].is_none() {
                         self.ranks[page] = Some(Rank::default());
-                        pages.push((layout.visits(page) * source_cost, page));
+                        pages.push((layout.visits(page), page));
                     }
                 }
             }
@@ -85,10 +82,10 @@ impl<'a> Ranker<'a> {
     /// Pages that no pass uses cost nothing to stream, but the ring must be able to hold each such weight.
     fn rank_strays(&mut self) {
         let layout = self.layout;
-        let mut sizes: Vec<_> = layout.stray_steps().map(|step| layout.step_pages[step].len()).collect();
-        sizes.sort_unstable_by_key(|&size| Reverse(size));
+        let mut sizes: BinaryHeap<_> = layout.stray_steps().map(|step| layout.step_pages[step].len()).collect();
+        sizes.pop();
         // Past the second largest, each page streamed needs a slot to itself.
-        let free_pages = sizes.get(1).copied().unwrap_or(0);
+        let free_pages = sizes.pop().unwrap_or(0);
         for step in layout.stray_steps() {
             for (index, &page) in layout.step_pages[step].iter().enumerate() {
                 let position = index as f64 + dither(step);
