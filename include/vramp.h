@@ -140,11 +140,11 @@ typedef enum vramp_error_t {
      */
     VRAMP_ERROR_LIMIT_EXCEEDED = 14,
     /**
-     * Queued work or a callback did not finish in time.
+     * A callback on another thread does not return, or queued work cannot be waited for, as during a capture.
      */
     VRAMP_ERROR_TIMEOUT = 15,
     /**
-     * A bug in vramp.
+     * A bug in vramp. Every later call that needs a device fails with it too.
      */
     VRAMP_ERROR_INTERNAL = 16,
     /**
@@ -781,7 +781,8 @@ enum vramp_error_t vramp_model_create(int device,
  * Makes a model at a region's addresses, so that an engine that pages its weights can turn to streaming them.
  *
  * The region must have no pins and no page-out callback. Its pages are dropped, and until the model is destroyed its
- * faults miss and it cannot be destroyed. The model takes memory from regions of lower priority.
+ * faults miss and it cannot be destroyed. The model has the region's priority, both in what it may take
+ * and in when it is evicted.
  */
 enum vramp_error_t vramp_model_create_in_region(struct vramp_region_t *region,
                                                 const struct vramp_model_options_t *options,
@@ -966,8 +967,8 @@ enum vramp_error_t vramp_region_fault(struct vramp_region_t *region,
 
 /**
  * Drops the pin of one fault of exactly this range. Its work need only be queued, on the `stream_count` streams
- * given. With none given, eviction waits for all the work queued on the device so far. If one is capturing, the
- * pages stay resident for its CUDA graph until `vramp_region_evict` takes them.
+ * given. With none given, eviction waits for all the work queued on the device so far. If one is capturing, or
+ * none is given while any capture is open, the pages stay resident for its CUDA graph until `vramp_region_evict` takes them.
  */
 enum vramp_error_t vramp_region_unpin(struct vramp_region_t *region,
                                       size_t offset,

@@ -15,6 +15,10 @@ from ._resource import Resource, destroy_postponed
 from ._stats import RegionStats
 from ._view import DeviceView, view_within
 
+_word = c_void_p.from_param
+_ONE = _word(1)
+_OneWord = c_uint64 * 1
+
 
 class PageFlags(enum.IntFlag):
     """The state of one page. With no flag, it has no memory."""
@@ -58,6 +62,8 @@ class Region(Resource):
         check(self._library.vramp_region_create(self._device, byte_count(size, "size"), options, handle))
         # A hook must not call into an interpreter that has shut down.
         super().__init__(handle, self._library.vramp_region_destroy, destroy_at_exit=page_out_in_hooks)
+        # These two have no declared parameters, since checking them would cost ctypes more than the calls themselves.
+        self._fault, self._unpin = self._library["vramp_region_fault"], self._library["vramp_region_unpin"]
         self._layout = self.stats()
         if name is not None:
             check(self._library.vramp_region_set_name(handle, c_string(name, "name")))
@@ -85,10 +91,10 @@ class Region(Resource):
         `None` is a miss: there was no room and nothing is pinned, so use a temporary buffer.
         """
         offset, size = byte_range(offset, size)
-        signature = c_uint64()
-        if code := self._library.vramp_region_fault(self._handle, offset, size, signature):
+        signature = _OneWord()
+        if code := self._fault(self._handle, _word(offset), _word(size), signature):
             raise failure(code)
-        return signature.value or None
+        return signature[0] or None
 
     def unpin(self, offset: Size, size: Size, *streams: Stream) -> None:
         """Drops the pin of one fault of exactly this range. Its work need only be queued, on `streams`.
@@ -96,12 +102,12 @@ class Region(Resource):
         With no stream, eviction waits for all the work queued on the device so far.
         """
         offset, size = byte_range(offset, size)
-        handles: object = None
         if len(streams) == 1:
-            handles = c_void_p(stream_handle(streams[0]))
-        elif streams:
-            handles = (c_void_p * len(streams))(*map(stream_handle, streams))
-        if code := self._library.vramp_region_unpin(self._handle, offset, size, handles, len(streams)):
+            handles, count = _OneWord(), _ONE
+            handles[0] = stream_handle(streams[0])
+        else:
+            handles, count = (c_uint64 * len(streams))(*map(stream_handle, streams)), _word(len(streams))
+        if code := self._unpin(self._handle, _word(offset), _word(size), handles, count):
             raise failure(code)
 
     def pinned(self, offset: Size, size: Size, *streams: Stream) -> AbstractContextManager[int | None]:

@@ -114,7 +114,8 @@ pub unsafe extern "C" fn vramp_model_create(
 /// Makes a model at a region's addresses, so that an engine that pages its weights can turn to streaming them.
 ///
 /// The region must have no pins and no page-out callback. Its pages are dropped, and until the model is destroyed its
-/// faults miss and it cannot be destroyed. The model takes memory from regions of lower priority.
+/// faults miss and it cannot be destroyed. The model has the region's priority, both in what it may take
+/// and in when it is evicted.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vramp_model_create_in_region(
     region: *mut vramp_region_t,

@@ -1,6 +1,6 @@
 //! Structs in the entry points' signatures. Those of copies are in `shapes`.
 
-use cudarc::driver::sys::{CUmemAccess_flags, CUmemAllocationProp, CUmemLocationType};
+use cudarc::driver::sys::{CUmemAccess_flags, CUmemAllocationProp, CUmemAllocationType, CUmemLocationType};
 
 use super::Ordinal;
 
@@ -98,4 +98,20 @@ pub struct Extent {
     pub width: usize,
     pub height: usize,
     pub depth: usize,
+}
+
+/// The first fields of `CUmemPoolProps`.
+#[repr(C)]
+pub struct PoolProperties {
+    allocation_type: u32,
+    _handle_types: u32,
+    location: Location,
+}
+
+impl PoolProperties {
+    /// `None` for host and managed memory.
+    pub fn device(&self) -> Option<Ordinal> {
+        let is_pinned = self.allocation_type == CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED as u32;
+        self.location.device().filter(|_| is_pinned)
+    }
 }

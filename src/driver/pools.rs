@@ -1,6 +1,6 @@
 //! The driver's own memory pools.
 
-use cudarc::driver::sys::{CUmemAllocationType, CUmemPool_attribute};
+use cudarc::driver::sys::CUmemPool_attribute;
 
 use super::table::call;
 use super::{Driver, DriverResult, Grant, Location, Ordinal, Pool, Stream, twice};
@@ -18,22 +18,6 @@ pub enum PoolAttribute {
 impl PoolAttribute {
     pub fn from_number(number: u32) -> Option<Self> {
         [Self::Reserved, Self::ReservedPeak, Self::Used, Self::UsedPeak].into_iter().find(|a| *a as u32 == number)
-    }
-}
-
-/// The first fields of `CUmemPoolProps`.
-#[repr(C)]
-pub struct PoolProperties {
-    allocation_type: u32,
-    _handle_types: u32,
-    location: Location,
-}
-
-impl PoolProperties {
-    /// `None` for host and managed memory.
-    pub fn device(&self) -> Option<Ordinal> {
-        let is_pinned = self.allocation_type == CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED as u32;
-        self.location.device().filter(|_| is_pinned)
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use cudarc::driver::sys::CUmemAllocationProp;
 
-use super::layouts::{DeviceProperties, Extent, PitchedPointer, PointerDescription};
+use super::layouts::{DeviceProperties, Extent, PitchedPointer, PointerDescription, PoolProperties};
 use super::shapes::{BatchedLayers, CopyAttributes, Layers, Rows};
 use super::{
     Backend, Code, Context, CudaGraph, CudaGraphExec, DriverError, Event, Grant, GreenContext, IpcHandle, Location,
@@ -165,7 +165,7 @@ entry_points! {
     current_pool = "cuDeviceGetMemPool" | "hipDeviceGetMemPool"(*mut Pool, Ordinal);
     set_current_pool = "cuDeviceSetMemPool" | "hipDeviceSetMemPool"(Ordinal, Pool);
     set_location_pool = "cuMemSetMemPool"(*mut Location, u32, Pool);
-    pool_create = "cuMemPoolCreate"(*mut Pool, *const super::PoolProperties);
+    pool_create = "cuMemPoolCreate"(*mut Pool, *const PoolProperties);
     pool_destroy = "cuMemPoolDestroy" | "hipMemPoolDestroy"(Pool);
     pool_get_access = "cuMemPoolGetAccess" | "hipMemPoolGetAccess"(*mut u32, Pool, *const Location);
     pool_set_access = "cuMemPoolSetAccess" | "hipMemPoolSetAccess"(Pool, *const Grant, usize);

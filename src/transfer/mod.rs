@@ -15,6 +15,7 @@ mod ring;
 mod saved;
 mod source;
 mod staging;
+mod uncached;
 mod workers;
 
 use std::ops::Range;
@@ -41,10 +42,10 @@ use file::{OpenFile, Version, file_error};
 use locker::Locker;
 use locks::{Demand, Locks};
 use piece::{Content, Piece, Route};
-use pressure::Uncached;
 use ring::SLOT_SIZE;
 use source::Origin;
 use staging::Staging;
+use uncached::Uncached;
 use workers::Workers;
 
 /// More would only queue inside the driver.

@@ -2,24 +2,12 @@
 
 use std::ops::Range;
 use std::sync::Weak;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::piece::Piece;
 use super::{Source, Transfers};
 use crate::error::Result;
 use crate::host_budget::{HostCharge, HostShortage, HostUse};
-use crate::size::MIB;
-
-/// An NVMe drive. It stands in until enough has been read to tell.
-const ASSUMED_STORAGE_SPEED: f64 = 2e9;
-const BYTES_TO_KNOW_STORAGE_SPEED: usize = 64 * MIB;
-
-/// The reads that the page cache was told to forget, and so came from storage.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Uncached {
-    bytes: usize,
-    time: Duration,
-}
 
 impl Transfers {
     fn open_files(&self) -> Vec<Source> {
@@ -57,9 +45,7 @@ impl Transfers {
         };
         let host = &self.locker.locks.host;
         if host.is_unified() || (repeated && host.reading().room() < all_files()) {
-            let mut uncached = self.uncached.lock();
-            *uncached = Uncached { bytes: uncached.bytes + offsets.len(), time: uncached.time + start.elapsed() };
-            drop(uncached);
+            self.uncached.lock().add(offsets.len(), start.elapsed());
             file.forget_cached(offsets, piece.offsets.clone());
         }
         Ok(())
@@ -71,14 +57,8 @@ impl Transfers {
 
     /// Of the file bytes that a pass reads: how many come from storage, and how many seconds that takes.
     pub fn storage_share(&self, repeated_bytes: usize) -> (usize, f64) {
-        let (Uncached { bytes, time }, share) =
-            (*self.uncached.lock(), repeated_bytes - self.cacheable(repeated_bytes));
-        let speed = if bytes >= BYTES_TO_KNOW_STORAGE_SPEED {
-            bytes as f64 / time.as_secs_f64()
-        } else {
-            ASSUMED_STORAGE_SPEED
-        };
-        (share, share as f64 / speed)
+        let share = repeated_bytes - self.cacheable(repeated_bytes);
+        (share, share as f64 / self.uncached.lock().storage_speed())
     }
 
     /// Books memory of vramp's own, for which files give up their locks.

@@ -114,3 +114,17 @@ def test_the_plot_shows_its_table():
 def test_each_error_code_has_one_row():
     rows = re.findall(r"^\| `(\w+)` \| (\d+) \|", (ROOT / "docs/reference/c-api.md").read_text(), re.MULTILINE)
     assert [(name, int(number)) for name, number in rows] == [(code.name, code) for code in vramp.ErrorCode if code]
+
+
+def test_each_promise_names_tests_that_exist():
+    promises = re.findall(r"^\| \d\. .* \| (.*) \|$", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+    files = [*(ROOT / "tests/behaviour").rglob("*.rs"), *(ROOT / "tests/python").glob("*.py")]
+    sources = "".join(file.read_text() for file in [*files, ROOT / "src/process/interleavings.rs"])
+    named = {name for row in promises for name in re.findall(r"`(\w+)`", row)}
+    assert len(promises) == 7 and named - set(re.findall(r"(?:fn|def) (\w+)\(", sources)) == set()
+
+
+def test_the_paths_that_contributors_are_sent_to_exist():
+    pages = [ROOT / "CONTRIBUTING.md", *snippets.PAGES]
+    paths = {path for page in pages for path in re.findall(r"`((?:src|sim|tests)/[\w./]+)`", page.read_text())}
+    assert paths and [path for path in paths if not (ROOT / path).exists()] == []
