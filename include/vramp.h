@@ -968,7 +968,8 @@ enum vramp_error_t vramp_region_fault(struct vramp_region_t *region,
 /**
  * Drops the pin of one fault of exactly this range. Its work need only be queued, on the `stream_count` streams
  * given. With none given, eviction waits for all the work queued on the device so far. If one is capturing, or
- * none is given while any capture is open, the pages stay resident for its CUDA graph until `vramp_region_evict` takes them.
+ * none is given while any capture is open, the pages stay resident for its CUDA graph until `vramp_region_evict`
+ * takes them.
  */
 enum vramp_error_t vramp_region_unpin(struct vramp_region_t *region,
                                       size_t offset,

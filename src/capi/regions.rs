@@ -116,7 +116,8 @@ pub unsafe extern "C" fn vramp_region_fault(
 
 /// Drops the pin of one fault of exactly this range. Its work need only be queued, on the `stream_count` streams
 /// given. With none given, eviction waits for all the work queued on the device so far. If one is capturing, or
-/// none is given while any capture is open, the pages stay resident for its CUDA graph until `vramp_region_evict` takes them.
+/// none is given while any capture is open, the pages stay resident for its CUDA graph until `vramp_region_evict`
+/// takes them.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vramp_region_unpin(
     region: *mut vramp_region_t,

@@ -34,7 +34,8 @@ pub struct Allocation {
 pub struct Allocations {
     /// Zero marks an empty slot.
     young_addresses: [usize; YOUNG_SLOTS],
-    young: [Allocation; YOUNG_SLOTS],
+    /// Boxed, since a device may be set up on a thread with a small stack.
+    young: Box<[Allocation; YOUNG_SLOTS]>,
     old: FxHashMap<usize, Allocation>,
     /// Keeping order is slow, so it starts at the first question about a pointer.
     in_order: Option<BTreeMap<usize, Labels>>,
@@ -68,7 +69,7 @@ impl Allocations {
         let filler = Allocation { size: 0, source: Source::Driver(0, None), ticket: None };
         Self {
             young_addresses: [0; YOUNG_SLOTS],
-            young: [filler; YOUNG_SLOTS],
+            young: Box::new([filler; YOUNG_SLOTS]),
             old: FxHashMap::default(),
             in_order: None,
         }
@@ -79,12 +80,12 @@ impl Allocations {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (usize, &Allocation)> {
-        let young = self.young_addresses.iter().zip(&self.young).filter(|(address, _)| **address != 0);
+        let young = self.young_addresses.iter().zip(self.young.iter()).filter(|(address, _)| **address != 0);
         young.chain(&self.old).map(|(address, allocation)| (*address, allocation))
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = (usize, &mut Allocation)> {
-        let young = self.young_addresses.iter().zip(&mut self.young).filter(|(address, _)| **address != 0);
+        let young = self.young_addresses.iter().zip(self.young.iter_mut()).filter(|(address, _)| **address != 0);
         young.chain(&mut self.old).map(|(address, allocation)| (*address, allocation))
     }
 

@@ -10,6 +10,7 @@ use crate::clients::model::ModelOptions;
 use crate::clients::region::RegionOptions;
 use crate::cuda::{self, Answer};
 use crate::driver::{Client, Code, Driver, HostBytes, Ordinal, Stream};
+use crate::error::ErrorKind;
 use crate::os::{Library, SIMULATOR_LIBRARY};
 use crate::report::DeviceStats;
 use crate::settings::Settings;
@@ -71,7 +72,7 @@ impl Program {
                 self.process.regions.unpin(region, offset, BLOCK, &[stream]).unwrap();
             }
         }
-        self.process.regions.destroy(region).unwrap();
+        while self.process.regions.destroy(region).is_err_and(|error| error.kind == ErrorKind::Timeout) {}
     }
 
     fn stream_a_model(&self, stream: Stream) {
@@ -117,9 +118,8 @@ impl Program {
 
     /// Allocates and frees warm blocks, and passes one on.
     fn churn(&self, stream: Stream) {
-        (0..4).for_each(|_| self.use_ordered_block(KIB, stream));
+        (0..4).for_each(|_| self.free_block(self.take_block(KIB, stream).unwrap(), stream));
         let address = self.take_block(KIB, stream).unwrap();
-        self.cuda.finish(stream).unwrap();
         let mut handed_over = self.handed_over.lock();
         assert!(!handed_over.contains(&address), "two live blocks have one address");
         let others = handed_over.pop();

@@ -155,6 +155,8 @@ impl<C: Clients> Locked<'_, C> {
 
     /// Likewise, and waits for that work.
     pub fn return_idle_memory(&mut self) {
+        // A page that several streams have freed parts of is whole only once they have all finished.
+        self.wait(&self.clients.pending_frees(None), Patience::Limited);
         self.shed_idle_memory();
         let pending = self.residency.retired_marks();
         self.return_memory(&pending);
