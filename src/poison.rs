@@ -41,13 +41,8 @@ pub fn contain<T>(body: impl FnOnce() -> T) -> Result<T> {
 #[cold]
 fn note_panic(panic: Box<dyn Any + Send>) -> Error {
     spread();
-    let error = describe(&*panic);
+    let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+    let error = ErrorKind::Internal.because(format!("internal error: {}", text.unwrap_or("a panic")));
     os::tell_user_once!("{error}\n  from now on, calls that allocate, free or ask about memory fail");
     error
-}
-
-#[cold]
-pub fn describe(panic: &(dyn Any + Send)) -> Error {
-    let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-    ErrorKind::Internal.because(format!("internal error: {}", text.unwrap_or("a panic")))
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import enum
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from ctypes import c_size_t, c_uint64, c_void_p
@@ -16,8 +17,21 @@ from ._stats import RegionStats
 from ._view import DeviceView, view_within
 
 _word = c_void_p.from_param
-_ONE = _word(1)
 _OneWord = c_uint64 * 1
+# Each pass faults and unpins the same ranges, and converting their arguments costs more than the library's work.
+# Only plain integers may be keys: a tensor that stands for one can change and still be the same key.
+_remembered = functools.lru_cache(maxsize=1 << 14)
+
+
+@_remembered
+def _range_words(offset: int, size: int) -> tuple[object, ...]:
+    return tuple(map(_word, byte_range(offset, size)))
+
+
+@_remembered
+def _unpin_words(handle: object, offset: int, size: int, streams: tuple[int, ...]) -> tuple[object, ...]:
+    handles = (c_uint64 * len(streams))(*map(stream_handle, streams))
+    return handle, *_range_words(offset, size), ctypes.byref(handles), _word(len(streams))
 
 
 class PageFlags(enum.IntFlag):
@@ -64,6 +78,7 @@ class Region(Resource):
         super().__init__(handle, self._library.vramp_region_destroy, destroy_at_exit=page_out_in_hooks)
         # These two have no declared parameters, since checking them would cost ctypes more than the calls themselves.
         self._fault, self._unpin = self._library["vramp_region_fault"], self._library["vramp_region_unpin"]
+        self._handle_word = _word(handle.value)
         self._layout = self.stats()
         if name is not None:
             check(self._library.vramp_region_set_name(handle, c_string(name, "name")))
@@ -90,9 +105,10 @@ class Region(Resource):
 
         `None` is a miss: there was no room and nothing is pinned, so use a temporary buffer.
         """
-        offset, size = byte_range(offset, size)
-        signature = _OneWord()
-        if code := self._fault(self._handle, _word(offset), _word(size), signature):
+        if not type(offset) is type(size) is int:
+            offset, size = byte_range(offset, size)
+        (offset_word, size_word), signature = _range_words(offset, size), _OneWord()
+        if code := self._fault(self._handle_word, offset_word, size_word, signature):
             raise failure(code)
         return signature[0] or None
 
@@ -101,13 +117,11 @@ class Region(Resource):
 
         With no stream, eviction waits for all the work queued on the device so far.
         """
-        offset, size = byte_range(offset, size)
-        if len(streams) == 1:
-            handles, count = _OneWord(), _ONE
-            handles[0] = stream_handle(streams[0])
-        else:
-            handles, count = (c_uint64 * len(streams))(*map(stream_handle, streams)), _word(len(streams))
-        if code := self._unpin(self._handle, _word(offset), _word(size), handles, count):
+        if not type(offset) is type(size) is int:
+            offset, size = byte_range(offset, size)
+        if len(streams) != 1 or type(streams[0]) is not int:
+            streams = tuple(map(stream_handle, streams))
+        if code := self._unpin(*_unpin_words(self._handle_word, offset, size, streams)):
             raise failure(code)
 
     def pinned(self, offset: Size, size: Size, *streams: Stream) -> AbstractContextManager[int | None]:

@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::ffi::{CString, c_char};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::poison;
@@ -88,23 +87,18 @@ pub extern "C" fn vramp_last_error() -> *const c_char {
 /// Runs the body of an export, so that no panic leaves it and every failure leaves its message.
 #[inline]
 pub(super) fn guarded(body: impl FnOnce(&'static Process) -> Result<()>) -> vramp_error_t {
-    let outcome = poison::contain(|| {
+    without_driver(|| {
         let process = super::loading::instance()?;
         let outcome = body(process);
         process.listeners.report();
         outcome
-    });
-    outcome.flatten().map_or_else(remember, |()| vramp_error_t::VRAMP_OK)
+    })
 }
 
-/// Like `guarded`, for an export that needs no GPU and changes no table.
+/// Like `guarded`, for an export that needs no GPU.
 #[inline]
 pub(super) fn without_driver(body: impl FnOnce() -> Result<()>) -> vramp_error_t {
-    match catch_unwind(AssertUnwindSafe(body)) {
-        Ok(Ok(())) => vramp_error_t::VRAMP_OK,
-        Ok(Err(error)) => remember(error),
-        Err(panic) => remember(poison::describe(&*panic)),
-    }
+    poison::contain(body).flatten().map_or_else(remember, |()| vramp_error_t::VRAMP_OK)
 }
 
 #[cold]

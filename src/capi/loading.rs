@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use crate::error::{ErrorKind, Result};
 use crate::process::Process;
-use crate::{hooks, os};
+use crate::{hooks, os, poison};
 
 fn is_first_copy() -> bool {
     static IS_FIRST_COPY: LazyLock<bool> = LazyLock::new(|| {
@@ -13,7 +13,7 @@ fn is_first_copy() -> bool {
             os::Library::already_loaded(os::VRAMP_LIBRARY).and_then(|library| library.address_of("vramp_version"));
         let is_ours = first.map(|address| os::same_binary(address, instance as *const () as usize));
         if is_ours == Some(true) {
-            silence_panics();
+            handle_panics();
         }
         is_ours != Some(false)
     });
@@ -21,8 +21,13 @@ fn is_first_copy() -> bool {
 }
 
 /// The shared library's copy of the standard library is vramp's alone, so the host's own handling is untouched.
-fn silence_panics() {
-    std::panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
+///
+/// The hook runs before any lock is let go, so no waiting thread sees what the panic has left half changed.
+fn handle_panics() {
+    std::panic::set_hook(Box::new(|panic| {
+        poison::spread();
+        tracing::error!("{panic}");
+    }));
 }
 
 /// The process's instance, unless another copy of the library has it.
@@ -40,7 +45,7 @@ pub(super) fn instance() -> Result<&'static Process> {
 /// cbindgen:ignore
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_on_load() {
-    silence_panics();
+    handle_panics();
     let _ = catch_unwind(|| is_first_copy().then(hooks::attach_on_load));
 }
 

@@ -47,7 +47,8 @@ fn code_of(result: DriverResult<Code>) -> Code {
 ///
 /// # Safety
 /// The shape must be one that the caller of a copy gave.
-unsafe fn copy(process: &Process, shape: Shape, order: Order, original: impl FnOnce(Option<Stream>) -> Code) -> Code {
+#[inline(never)]
+unsafe fn copy(process: &Process, shape: Shape, order: Order, original: &dyn Fn(Option<Stream>) -> Code) -> Code {
     let (driver, Order::Synchronous(stream) | Order::Queued(stream)) = (process.driver(), order);
     match (shape.route(process, stream), order) {
         (Route::AsAsked, _) => original(None),
@@ -94,7 +95,7 @@ unsafe fn copy_each(
     process: &Process,
     copies: &[(Option<Shape>, SourceOrder)],
     stream: Stream,
-    original: impl Fn(Option<usize>, Option<Stream>) -> Code,
+    original: &dyn Fn(Option<usize>, Option<Stream>) -> Code,
 ) -> Code {
     let is_rerouted = |shape: &Option<Shape>| shape.is_some_and(|shape| shape.route(process, stream) != Route::AsAsked);
     if !copies.iter().any(|(shape, _)| is_rerouted(shape)) {
@@ -103,7 +104,7 @@ unsafe fn copy_each(
     let one = |(index, (shape, order)): (usize, &(Option<Shape>, SourceOrder))| {
         let Some(shape) = shape.filter(|_| is_rerouted(shape)) else { return original(Some(index), None) };
         // SAFETY: the shape is the caller's.
-        match unsafe { copy(process, shape, Order::Queued(stream), |side| original(Some(index), side)) } {
+        match unsafe { copy(process, shape, Order::Queued(stream), &|side| original(Some(index), side)) } {
             Code::SUCCESS if order.is_during_call() => code_of(process.driver().finish(stream).map(|()| Code::SUCCESS)),
             code => code,
         }
@@ -126,11 +127,12 @@ struct Lines {
 
 /// # Safety
 /// The lists must be the caller's, and so be null or have their lengths.
+#[inline(never)]
 unsafe fn copy_lines(
     process: &Process,
     all: Lines,
     stream: Stream,
-    original: impl Fn(Lines, Option<Stream>) -> Code,
+    original: &dyn Fn(Lines, Option<Stream>) -> Code,
 ) -> Code {
     // SAFETY: the lists are read only within their lengths, once none is null.
     unsafe {
@@ -146,23 +148,24 @@ unsafe fn copy_lines(
         };
         let describe = |one: Lines| (Some(Shape::line(*one.to, *one.from, *one.sizes)), (*one.attributes).order);
         let copies: Vec<_> = (0..all.count).map(only).map(describe).collect();
-        copy_each(process, &copies, stream, |at, side| original(at.map_or(all, only), side))
+        copy_each(process, &copies, stream, &|at, side| original(at.map_or(all, only), side))
     }
 }
 
 /// # Safety
 /// The list must be the caller's, and so be null or have that length.
+#[inline(never)]
 unsafe fn copy_layers(
     process: &Process,
     (list, count): (*const BatchedLayers, usize),
     stream: Stream,
-    original: impl Fn(*const BatchedLayers, usize, Option<Stream>) -> Code,
+    original: &dyn Fn(*const BatchedLayers, usize, Option<Stream>) -> Code,
 ) -> Code {
     // SAFETY: the list is read only within its length, if it is not null.
     unsafe {
         let all = if list.is_null() { &[] } else { std::slice::from_raw_parts(list, count) };
         let copies: Vec<_> = all.iter().map(|one| (one.between_pointers().map(Shape::Layers), one.order)).collect();
-        copy_each(process, &copies, stream, |at, side| match at {
+        copy_each(process, &copies, stream, &|at, side| match at {
             Some(at) => original(&all[at], 1, side),
             None => original(list, count, side),
         })
@@ -197,57 +200,57 @@ macro_rules! copy_hooks {
 copy_hooks! {
     |process, call, default|
     [copy_any / copy_any_ptds, copy_on_device / copy_on_device_ptds] (to: usize, from: usize, size: usize) {
-        copy(process, Shape::line(to, from, size), Order::Synchronous(default), |_| call(to, from, size))
+        copy(process, Shape::line(to, from, size), Order::Synchronous(default), &|_| call(to, from, size))
     }
     [upload / upload_ptds] (to: usize, from: usize, size: usize) {
         let shape = Shape::Line { ends: [End::Address(to), End::Host], size };
-        copy(process, shape, Order::Synchronous(default), |_| call(to, from, size))
+        copy(process, shape, Order::Synchronous(default), &|_| call(to, from, size))
     }
     [download / download_ptds] (to: usize, from: usize, size: usize) {
         let shape = Shape::Line { ends: [End::Host, End::Address(from)], size };
-        copy(process, shape, Order::Synchronous(default), |_| call(to, from, size))
+        copy(process, shape, Order::Synchronous(default), &|_| call(to, from, size))
     }
     [copy_any_async / copy_any_async_ptsz, copy_async / copy_async_ptsz] (to: usize, from: usize, size: usize, stream: Stream) {
         let order = Order::Queued(stream.or(default));
-        copy(process, Shape::line(to, from, size), order, |side| call(to, from, size, side.unwrap_or(stream)))
+        copy(process, Shape::line(to, from, size), order, &|side| call(to, from, size, side.unwrap_or(stream)))
     }
     [upload_async / upload_async_ptsz] (to: usize, from: usize, size: usize, stream: Stream) {
         let shape = Shape::Line { ends: [End::Address(to), End::Host], size };
-        copy(process, shape, Order::Queued(stream.or(default)), |side| call(to, from, size, side.unwrap_or(stream)))
+        copy(process, shape, Order::Queued(stream.or(default)), &|side| call(to, from, size, side.unwrap_or(stream)))
     }
     [download_async / download_async_ptsz] (to: usize, from: usize, size: usize, stream: Stream) {
         let shape = Shape::Line { ends: [End::Host, End::Address(from)], size };
-        copy(process, shape, Order::Queued(stream.or(default)), |side| call(to, from, size, side.unwrap_or(stream)))
+        copy(process, shape, Order::Queued(stream.or(default)), &|side| call(to, from, size, side.unwrap_or(stream)))
     }
     [copy_rows / copy_rows_ptds, copy_unaligned_rows / copy_unaligned_rows_ptds] (rows: *const Rows) {
         let Some(&shape) = rows.as_ref() else { return call(rows) };
-        copy(process, Shape::Layers(shape.into()), Order::Synchronous(default), |_| call(rows))
+        copy(process, Shape::Layers(shape.into()), Order::Synchronous(default), &|_| call(rows))
     }
     [copy_rows_async / copy_rows_async_ptsz] (rows: *const Rows, stream: Stream) {
         let Some(&shape) = rows.as_ref() else { return call(rows, stream) };
-        copy(process, Shape::Layers(shape.into()), Order::Queued(stream.or(default)), |side| call(rows, side.unwrap_or(stream)))
+        copy(process, Shape::Layers(shape.into()), Order::Queued(stream.or(default)), &|side| call(rows, side.unwrap_or(stream)))
     }
     [copy_volume / copy_volume_ptds] (layers: *const Layers) {
         let Some(&shape) = layers.as_ref() else { return call(layers) };
-        copy(process, Shape::Layers(shape), Order::Synchronous(default), |_| call(layers))
+        copy(process, Shape::Layers(shape), Order::Synchronous(default), &|_| call(layers))
     }
     [copy_volume_async / copy_volume_async_ptsz] (layers: *const Layers, stream: Stream) {
         let Some(&shape) = layers.as_ref() else { return call(layers, stream) };
-        copy(process, Shape::Layers(shape), Order::Queued(stream.or(default)), |side| call(layers, side.unwrap_or(stream)))
+        copy(process, Shape::Layers(shape), Order::Queued(stream.or(default)), &|side| call(layers, side.unwrap_or(stream)))
     }
     [copy_with / copy_with_ptsz] (to: usize, from: usize, size: usize, attributes: *const CopyAttributes, stream: Stream) {
         let line = Lines { to: &to, from: &from, sizes: &size, count: 1, attributes, firsts: &0, attribute_count: 1 };
-        copy_lines(process, line, stream.or(default), |_, side| call(to, from, size, attributes, side.unwrap_or(stream)))
+        copy_lines(process, line, stream.or(default), &|_, side| call(to, from, size, attributes, side.unwrap_or(stream)))
     }
     [copy_volume_with / copy_volume_with_ptsz] (one: *const BatchedLayers, flags: u64, stream: Stream) {
-        copy_layers(process, (one, 1), stream.or(default), |_, _, side| call(one, flags, side.unwrap_or(stream)))
+        copy_layers(process, (one, 1), stream.or(default), &|_, _, side| call(one, flags, side.unwrap_or(stream)))
     }
     [copy_batch / copy_batch_ptsz] (
         to: *const usize, from: *const usize, sizes: *const usize, count: usize,
         attributes: *const CopyAttributes, firsts: *const usize, attribute_count: usize, stream: Stream
     ) {
         let lines = Lines { to, from, sizes, count, attributes, firsts, attribute_count };
-        copy_lines(process, lines, stream.or(default), |part, side| {
+        copy_lines(process, lines, stream.or(default), &|part, side| {
             call(part.to, part.from, part.sizes, part.count, part.attributes, part.firsts, part.attribute_count, side.unwrap_or(stream))
         })
     }
@@ -256,16 +259,16 @@ copy_hooks! {
         attributes: *const CopyAttributes, firsts: *const usize, attribute_count: usize, failed: *mut usize, stream: Stream
     ) {
         let lines = Lines { to, from, sizes, count, attributes, firsts, attribute_count };
-        copy_lines(process, lines, stream.or(default), |part, side| {
+        copy_lines(process, lines, stream.or(default), &|part, side| {
             let stream = side.unwrap_or(stream);
             call(part.to, part.from, part.sizes, part.count, part.attributes, part.firsts, part.attribute_count, failed, stream)
         })
     }
     [copy_volumes / copy_volumes_ptsz] (count: usize, list: *const BatchedLayers, flags: u64, stream: Stream) {
-        copy_layers(process, (list, count), stream.or(default), |list, count, side| call(count, list, flags, side.unwrap_or(stream)))
+        copy_layers(process, (list, count), stream.or(default), &|list, count, side| call(count, list, flags, side.unwrap_or(stream)))
     }
     [copy_volumes_v1 / copy_volumes_v1_ptsz] (count: usize, list: *const BatchedLayers, failed: *mut usize, flags: u64, stream: Stream) {
-        copy_layers(process, (list, count), stream.or(default), |list, count, side| {
+        copy_layers(process, (list, count), stream.or(default), &|list, count, side| {
             call(count, list, failed, flags, side.unwrap_or(stream))
         })
     }

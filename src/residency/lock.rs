@@ -66,16 +66,6 @@ impl<C: Clients> Locked<'_, C> {
     }
 }
 
-impl<C> Drop for Locked<'_, C> {
-    /// It comes before the lock is let go, so that no waiting thread sees tables that a panic has left half changed.
-    #[inline(always)]
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            poison::spread();
-        }
-    }
-}
-
 impl<C> Deref for Locked<'_, C> {
     type Target = State<C>;
 

@@ -32,7 +32,7 @@ impl Residency {
 
     /// What is needed to cover a shortfall, given that the pooled extents come free when their work ends.
     pub fn lack(&mut self, required: usize, wanted: usize, claim: Claim) -> Need {
-        self.is_short = true;
+        self.exact_from = 0;
         let (mut coming, mut marks) = (0, Marks::default());
         for extent in self.pooled(false).filter(|_| claim.can_wait) {
             coming += extent.charge();

@@ -65,7 +65,8 @@ pub struct Residency {
     pub(super) sleep: Sleep,
     /// What the trial found to work for the pages of plain memory.
     pub(super) plain_features: PageFeatures,
-    pub(super) is_short: bool,
+    /// The free of a block of this size or more gets an exact event. It is zero while memory is short.
+    pub(super) exact_from: usize,
     /// Reclaim did not cure "not ready", and nothing has been mapped since. More would be in vain.
     pub(super) mapping_is_stuck: bool,
     /// Waiting requests from which other threads keep taking what they free.
@@ -89,7 +90,7 @@ impl Residency {
             host,
             sleep: Sleep::default(),
             plain_features: PageFeatures::default(),
-            is_short: false,
+            exact_from: usize::MAX,
             mapping_is_stuck: false,
             starving: 0,
         }
@@ -109,14 +110,14 @@ impl Residency {
     /// Whether freed memory is likely to be wanted elsewhere soon, so that frees should get exact events.
     #[inline]
     pub fn is_short(&self) -> bool {
-        self.is_short
+        self.exact_from == 0
     }
 
     /// Whether the free of a block should get an exact event, which costs several times as much as the free itself.
     /// Another stream may want a large block however much room there is.
     #[inline(always)]
     pub fn wants_exact_mark(&self, size: usize) -> bool {
-        self.is_short || size >= self.budget() / 64
+        size >= self.exact_from
     }
 
     /// The room left, after a fresh look at the driver's figure.
@@ -125,7 +126,7 @@ impl Residency {
             self.arena.observe(context);
         }
         let room = self.arena.ledger.room();
-        self.is_short = room.soft < (self.budget() / 4).cast_signed();
+        self.exact_from = if room.soft < (self.budget() / 4).cast_signed() { 0 } else { self.budget().div_ceil(64) };
         room
     }
 
