@@ -150,7 +150,7 @@ impl Pools {
 
 /// Shedding rounds up to a page, and the driver promises to keep at least `keep`.
 fn excess(state: &Locked, reserved: usize, keep: usize) -> usize {
-    reserved.saturating_sub(if keep == 0 { 0 } else { keep.saturating_add(state.residency.arena.large_page() - 1) })
+    reserved.saturating_sub(if keep == 0 { 0 } else { keep.saturating_add(state.clients.blocks.ordered.largest_page() - 1) })
 }
 
 /// Gives up what is cached beyond the release threshold and has lain unused. Call it in each round of the watch.

@@ -48,6 +48,10 @@ impl OrderedHeap {
         Self { zones, spill: SpillHeap::new(residency, Usage::Pooled), smallest_large_block: large_page, moved: 0 }
     }
 
+    pub fn largest_page(&self) -> usize {
+        self.zones[LARGE].page_size()
+    }
+
     /// The zones to look in for a block of this size. The first is the one to grow.
     #[inline(always)]
     fn zones_for(&self, size: usize) -> &'static [usize] {

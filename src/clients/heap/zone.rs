@@ -40,6 +40,10 @@ impl Zone {
         }
     }
 
+    pub fn page_size(&self) -> usize {
+        self.page_size
+    }
+
     pub fn resize_pages_if_empty(&mut self, page_size: usize) {
         if self.pages.is_empty() {
             self.page_size = page_size;
