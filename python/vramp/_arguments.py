@@ -64,9 +64,6 @@ def whole_number(value: int, name: str, bits: int) -> int:
 
 
 def byte_range(offset: Size, size: Size) -> tuple[int, int]:
-    # The first test is all that a fault or an unpin usually pays for.
-    if type(offset) is int and type(size) is int and not (offset | size) >> 64:
-        return offset, size
     return byte_count(offset, "offset"), byte_count(size, "size")
 
 
