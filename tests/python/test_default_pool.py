@@ -67,9 +67,7 @@ def test_the_peak_is_exact_while_threads_reuse_their_own_blocks(cuda):
         cuda.cuMemFreeAsync(block, stream)
 
     def peak():
-        value = ctypes.c_uint64()
-        cuda.cuMemPoolGetAttribute(cuda.cuDeviceGetDefaultMemPool(0), USED_PEAK, ctypes.byref(value))
-        return value.value
+        return cuda.cuMemPoolGetAttribute(cuda.cuDeviceGetDefaultMemPool(0), USED_PEAK)
 
     peaks, threads = [], [threading.Thread(target=work, args=(turn,)) for turn in range(2)]
     for thread in threads:
