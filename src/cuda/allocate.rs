@@ -45,30 +45,39 @@ pub fn pitched(devices: &Devices, width: usize, height: usize, from_driver: From
     conclude(&mut state, provided, size, None)
 }
 
-/// Serves a stream-ordered block in the default pool's place. While the program has put another pool there,
-/// `from_stand_in` serves it.
-///
-/// The warm paths stay apart from each other and hand the lock on by value, so that their values stay in registers.
+/// What became of a stream-ordered request on the warm path.
+pub enum Warmly<'a> {
+    Served(usize),
+    /// A malloc graph may want it: call `in_graph`.
+    BesideGraphs(OnStream<'a>),
+    /// Nothing has changed: call `ordered`.
+    Not,
+}
+
+/// Serves a stream-ordered block from memory that is at hand. It knows no way to the driver, so that its values stay in
+/// registers.
 #[inline(always)]
-pub(super) fn ordered(
-    devices: &Devices,
-    size: usize,
-    stream: Stream,
-    from_driver: FromDriver,
-    from_stand_in: &dyn Fn(Pool) -> Answer<usize>,
-) -> Answer<usize> {
-    let Some(warm) = devices.warm(stream) else { return with_care(devices, size, stream, from_driver, from_stand_in) };
+pub fn warmly(devices: &Devices, size: usize, stream: Stream) -> Warmly<'_> {
+    let Some(warm) = devices.warm(stream) else { return Warmly::Not };
     if let Some(address) = warm.allocate_from_stash(size) {
-        return Answer::Served(address);
+        return Warmly::Served(address);
     }
-    let Some(OnStream { state, lane }) = warm.enter_without_gathering().filter(|on| is_ordinary(&on.state, size))
-    else {
-        return with_care(devices, size, stream, from_driver, from_stand_in);
+    let Some(mut on) = warm.enter_without_gathering().filter(|on| is_ordinary(&on.state, size)) else {
+        return Warmly::Not;
     };
-    if state.clients.blocks.graphs.is_any_open() {
-        return beside_graphs(devices, state, lane, size, None, from_driver);
+    let (State { residency, clients }, queue) = (&mut *on.state, on.lane.queue);
+    if clients.blocks.graphs.is_any_open() {
+        return Warmly::BesideGraphs(on);
     }
-    from_heap(devices, state, None, size, Order { queue: lane.queue, capture: None }, from_driver)
+    let Some((block, address)) = clients.blocks.ordered.take(size, queue) else { return Warmly::Not };
+    let allocation = Allocation { size, source: Source::Ordered(block, queue), ticket: None };
+    clients.blocks.register(residency, address, allocation);
+    Warmly::Served(address)
+}
+
+#[inline(always)]
+pub fn in_graph(devices: &Devices, on: OnStream, size: usize, from_driver: FromDriver) -> Answer<usize> {
+    beside_graphs(devices, on.state, on.lane, size, None, from_driver)
 }
 
 #[inline(always)]
@@ -79,8 +88,10 @@ fn is_ordinary(state: &Locked, size: usize) -> bool {
     is_calm && (1..=residency.budget()).contains(&size)
 }
 
+/// Serves a stream-ordered block in the default pool's place. While the program has put another pool there,
+/// `from_stand_in` serves it.
 #[cold]
-fn with_care(
+pub(super) fn ordered(
     devices: &Devices,
     size: usize,
     stream: Stream,

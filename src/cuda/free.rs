@@ -45,30 +45,20 @@ pub fn plain(devices: &Devices, address: usize, to_driver: ToDriver) -> Answer<(
     put(&mut state, block, freed, None, None)
 }
 
+/// Frees a block of the heap or of a graph on a stream that needs no care. If it says no, nothing has changed.
 #[inline(always)]
-pub fn ordered(devices: &Devices, address: usize, stream: Stream, to_driver: ToDriver) -> Answer<()> {
-    let Some(warm) = devices.warm(stream) else { return with_care(devices, address, stream, to_driver) };
+pub fn warmly(devices: &Devices, address: usize, stream: Stream) -> bool {
+    let Some(warm) = devices.warm(stream) else { return false };
     if warm.free_to_stash(address) {
-        return Answer::Served(());
+        return true;
     }
-    let Some(OnStream { mut state, lane }) =
-        warm.enter_without_gathering().filter(|on| !on.state.residency.timeline.is_capturing())
-    else {
-        return with_care(devices, address, stream, to_driver);
-    };
+    let Some(OnStream { mut state, lane }) = warm.enter_without_gathering() else { return false };
     let State { residency, clients } = &mut *state;
-    match clients.blocks.free_warm(residency, address, lane) {
-        Ok(()) => Answer::Served(()),
-        Err(Some(allocation)) => on_stream(state, (address, allocation), (stream, lane), false, to_driver),
-        Err(None) => {
-            drop(state);
-            with_care(devices, address, stream, to_driver)
-        }
-    }
+    !residency.timeline.is_capturing() && clients.blocks.free_warm(residency, address, lane)
 }
 
 #[cold]
-fn with_care(devices: &Devices, address: usize, stream: Stream, to_driver: ToDriver) -> Answer<()> {
+pub fn ordered(devices: &Devices, address: usize, stream: Stream, to_driver: ToDriver) -> Answer<()> {
     let Some(OnStream { mut state, lane }) = devices.enter(stream) else { return Answer::Forward };
     if let Some(&allocation) = state.clients.blocks.allocations.remove(address) {
         return on_stream(state, (address, allocation), (stream, lane), false, to_driver);

@@ -25,7 +25,6 @@ impl Pools {
     }
 
     /// `cuMemAllocAsync`, which draws on the device's current pool.
-    #[inline(always)]
     pub fn allocate(&self, size: usize, stream: Stream, from_driver: FromDriver) -> Answer<usize> {
         allocate::ordered(&self.devices, size, stream, from_driver, &|pool| {
             self.allocate_from(size, pool, stream, from_driver)
@@ -150,7 +149,11 @@ impl Pools {
 
 /// Shedding rounds up to a page, and the driver promises to keep at least `keep`.
 fn excess(state: &Locked, reserved: usize, keep: usize) -> usize {
-    reserved.saturating_sub(if keep == 0 { 0 } else { keep.saturating_add(state.clients.blocks.ordered.largest_page() - 1) })
+    reserved.saturating_sub(if keep == 0 {
+        0
+    } else {
+        keep.saturating_add(state.clients.blocks.ordered.largest_page() - 1)
+    })
 }
 
 /// Gives up what is cached beyond the release threshold and has lain unused. Call it in each round of the watch.

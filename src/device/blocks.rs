@@ -12,7 +12,7 @@ use crate::clients::imports::Imports;
 use crate::driver::Context;
 use crate::report::{DeviceStats, Refusals};
 use crate::residency::Residency;
-use crate::timeline::{CaptureId, Lane, Mark};
+use crate::timeline::{CaptureId, Lane, Mark, QueueId};
 
 pub struct Blocks {
     pub plain: PlainHeap,
@@ -33,6 +33,8 @@ pub struct Blocks {
     latest_to_free: Option<Lane>,
     /// Since the watch last looked, two threads have taken turns, each on its own stream.
     is_contended: bool,
+    /// The queue of `latest_to_free`, while there is no contention. Its frees need not look at the two fields above.
+    sole_queue: Option<QueueId>,
 }
 
 impl Blocks {
@@ -52,6 +54,7 @@ impl Blocks {
             stashed_bytes: 0,
             latest_to_free: None,
             is_contended: false,
+            sole_queue: None,
         }
     }
 
@@ -82,21 +85,16 @@ impl Blocks {
     }
 
     /// The warm free, on a stream of this device with no capture open. It reads the record where it lies, since
-    /// copying it would cost as much as all the rest. The error is the record of a block that needs more care, if any.
+    /// copying it would cost as much as all the rest. It says no to a block that needs more care.
     #[inline(always)]
-    pub fn free_warm(
-        &mut self,
-        residency: &mut Residency,
-        address: usize,
-        lane: Lane,
-    ) -> Result<(), Option<Allocation>> {
+    pub fn free_warm(&mut self, residency: &mut Residency, address: usize, lane: Lane) -> bool {
         let Self { allocations, ordered, graphs, pool, counters, .. } = self;
-        let allocation = allocations.remove(address).ok_or(None)?;
+        let Some(allocation) = allocations.remove(address) else { return false };
         match allocation {
             &Allocation { source: Source::Ordered(block, queue), size, ticket } => {
-                if (self.is_contended || self.latest_to_free != Some(lane)) && ticket.is_none() && queue == lane.queue {
+                if self.sole_queue != Some(lane.queue) && ticket.is_none() && queue == lane.queue {
                     self.free_among_threads(residency, Stashed { address, size, block, is_live: false }, lane);
-                    return Ok(());
+                    return true;
                 }
                 ordered.put(block, Some(residency.timeline.mark(lane.queue, residency.wants_exact_mark(size))));
             }
@@ -106,20 +104,29 @@ impl Blocks {
                     (residency.timeline.mark(lane.queue, false).epoch, Order { queue: lane.queue, capture: None });
                 graphs.put(residency, &mut |lent, freed| ordered.put(lent, freed), *ticket, *block, order, epoch);
             }
-            &allocation => return Err(Some(allocation)),
+            &allocation => {
+                self.put_back(address, allocation);
+                return false;
+            }
         }
         if let Some(ticket) = allocation.ticket {
             graphs.end(&residency.timeline, ticket, allocation.size, Some(lane));
         }
         pool.used -= allocation.size;
         counters.frees += 1;
-        Ok(())
+        true
+    }
+
+    #[cold]
+    fn put_back(&mut self, address: usize, allocation: Allocation) {
+        self.allocations.insert(address, allocation);
     }
 
     #[inline(never)]
     fn free_among_threads(&mut self, residency: &mut Residency, freed: Stashed, lane: Lane) {
         let earlier = self.latest_to_free.replace(lane);
         self.is_contended |= earlier.is_some_and(|other| other.thread != lane.thread && other.queue != lane.queue);
+        self.sole_queue = (!self.is_contended).then_some(lane.queue);
         self.pool.used -= freed.size;
         self.counters.frees += 1;
         let is_exact = residency.wants_exact_mark(freed.size) || residency.timeline.key(lane.queue).is_per_thread();

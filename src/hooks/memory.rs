@@ -1,13 +1,12 @@
 //! The hooks for allocating, freeing and asking how much is free. Each has its entry point's safety contract.
 
 use super::reply::{guarded, reply, reply_with_address};
+use crate::cuda::allocate::Warmly;
 use crate::cuda::{self, Answer};
-use crate::driver::table::{Entry, call, invoke};
+use crate::device::OnStream;
+use crate::driver::table::{call, invoke};
 use crate::driver::{Code, Ordinal, Stream};
 use crate::process::Process;
-
-type AllocAsync = Entry<unsafe extern "C" fn(*mut usize, usize, Stream) -> Code>;
-type FreeAsync = Entry<unsafe extern "C" fn(usize, Stream) -> Code>;
 
 pub unsafe extern "C" fn alloc(out: *mut usize, size: usize) -> Code {
     guarded(|process| {
@@ -43,29 +42,60 @@ pub unsafe extern "C" fn alloc_pitch(out: *mut usize, pitch: *mut usize, width: 
     })
 }
 
-#[inline]
-unsafe fn alloc_on(process: &Process, entry: &AllocAsync, out: *mut usize, size: usize, stream: Stream) -> Code {
+/// It is `extern "C"` so that its two callers are mere jumps.
+#[inline(never)]
+unsafe extern "C" fn alloc_on(out: *mut usize, size: usize, stream: Stream, is_ptsz: bool) -> Code {
+    guarded(|process| {
+        let warmly = if out.is_null() { Warmly::Not } else { cuda::allocate::warmly(&process.devices, size, stream) };
+        // SAFETY: the arguments are the caller's, who gives a writable output unless it is null.
+        unsafe {
+            match warmly {
+                Warmly::Served(address) => {
+                    out.write(address);
+                    Code::SUCCESS
+                }
+                Warmly::BesideGraphs(on) => alloc_onward(process, Some(on), out, size, stream, is_ptsz),
+                Warmly::Not => alloc_onward(process, None, out, size, stream, is_ptsz),
+            }
+        }
+    })
+}
+
+#[inline(never)]
+unsafe fn alloc_onward(
+    process: &Process,
+    beside_graphs: Option<OnStream>,
+    out: *mut usize,
+    size: usize,
+    stream: Stream,
+    is_ptsz: bool,
+) -> Code {
+    let entry = || {
+        let table = &process.driver().table;
+        if is_ptsz { &table.alloc_async_ptsz } else { &table.alloc_async }
+    };
     let from_driver = || {
         let mut address = 0;
         // SAFETY: the output is a live local, and the stream is the caller's.
-        unsafe { call!(entry, &mut address, size, process.driver().native(stream)) }.map(|()| address)
+        unsafe { call!(entry(), &mut address, size, process.driver().native(stream)) }.map(|()| address)
     };
-    let answer = if out.is_null() { Answer::Forward } else { process.pools.allocate(size, stream, &from_driver) };
+    let answer = match beside_graphs {
+        Some(on) => cuda::allocate::in_graph(&process.devices, on, size, &from_driver),
+        None if out.is_null() => Answer::Forward,
+        None => process.pools.allocate(size, stream, &from_driver),
+    };
     // SAFETY: the caller gives a writable output, and a null one is forwarded with its other arguments.
-    unsafe { reply_with_address(answer, out, || invoke!(entry, out, size, process.driver().native(stream))) }
+    unsafe { reply_with_address(answer, out, || invoke!(entry(), out, size, process.driver().native(stream))) }
 }
 
 pub unsafe extern "C" fn alloc_async(out: *mut usize, size: usize, stream: Stream) -> Code {
     // SAFETY: the arguments are the caller's.
-    guarded(|process| unsafe {
-        alloc_on(process, &process.driver().table.alloc_async, out, size, stream.or(Stream::LEGACY))
-    })
+    unsafe { alloc_on(out, size, stream.or(Stream::LEGACY), false) }
 }
 
 pub unsafe extern "C" fn alloc_async_ptsz(out: *mut usize, size: usize, stream: Stream) -> Code {
-    let stream = stream.or(Stream::PER_THREAD);
     // SAFETY: the arguments are the caller's.
-    guarded(|process| unsafe { alloc_on(process, &process.driver().table.alloc_async_ptsz, out, size, stream) })
+    unsafe { alloc_on(out, size, stream.or(Stream::PER_THREAD), true) }
 }
 
 pub extern "C" fn free(address: usize) -> Code {
@@ -76,19 +106,29 @@ pub extern "C" fn free(address: usize) -> Code {
     })
 }
 
-#[inline]
-fn free_on(process: &Process, entry: &FreeAsync, address: usize, stream: Stream) -> Code {
+#[inline(never)]
+extern "C" fn free_on(address: usize, stream: Stream, is_ptsz: bool) -> Code {
+    guarded(|process| match cuda::free::warmly(&process.devices, address, stream) {
+        true => Code::SUCCESS,
+        false => free_with_care(process, address, stream, is_ptsz),
+    })
+}
+
+#[cold]
+fn free_with_care(process: &Process, address: usize, stream: Stream, is_ptsz: bool) -> Code {
+    let (driver, table) = (process.driver(), &process.driver().table);
+    let entry = if is_ptsz { &table.free_async_ptsz } else { &table.free_async };
     // SAFETY: the arguments are the caller's.
-    let to_driver = || unsafe { invoke!(entry, address, process.driver().native(stream)) };
+    let to_driver = || unsafe { invoke!(entry, address, driver.native(stream)) };
     reply(cuda::free::ordered(&process.devices, address, stream, &to_driver), drop, to_driver)
 }
 
 pub extern "C" fn free_async(address: usize, stream: Stream) -> Code {
-    guarded(|process| free_on(process, &process.driver().table.free_async, address, stream.or(Stream::LEGACY)))
+    free_on(address, stream.or(Stream::LEGACY), false)
 }
 
 pub extern "C" fn free_async_ptsz(address: usize, stream: Stream) -> Code {
-    guarded(|process| free_on(process, &process.driver().table.free_async_ptsz, address, stream.or(Stream::PER_THREAD)))
+    free_on(address, stream.or(Stream::PER_THREAD), true)
 }
 
 pub unsafe extern "C" fn info(free: *mut usize, total: *mut usize) -> Code {

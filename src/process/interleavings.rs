@@ -8,6 +8,7 @@ use shuttle::scheduler::{PctScheduler, RandomScheduler};
 use super::Process;
 use crate::clients::model::ModelOptions;
 use crate::clients::region::RegionOptions;
+use crate::cuda::allocate::Warmly;
 use crate::cuda::{self, Answer};
 use crate::driver::{Client, Code, Driver, HostBytes, Ordinal, Stream};
 use crate::error::ErrorKind;
@@ -33,15 +34,22 @@ type Part = fn(&Arc<Program>, Stream);
 
 impl Program {
     fn take_block(&self, size: usize, stream: Stream) -> Option<usize> {
-        match self.process.pools.allocate(size, stream, &|| unreachable!()) {
+        let answer = match cuda::allocate::warmly(&self.process.devices, size, stream) {
+            Warmly::Served(address) => Answer::Served(address),
+            Warmly::BesideGraphs(on) => cuda::allocate::in_graph(&self.process.devices, on, size, &|| unreachable!()),
+            Warmly::Not => self.process.pools.allocate(size, stream, &|| unreachable!()),
+        };
+        match answer {
             Answer::Served(address) => Some(address),
             _ => None,
         }
     }
 
     fn free_block(&self, address: usize, stream: Stream) {
-        let answer = cuda::free::ordered(&self.process.devices, address, stream, &|| unreachable!());
-        assert!(matches!(answer, Answer::Served(())));
+        if !cuda::free::warmly(&self.process.devices, address, stream) {
+            let answer = cuda::free::ordered(&self.process.devices, address, stream, &|| unreachable!());
+            assert!(matches!(answer, Answer::Served(())));
+        }
     }
 
     fn use_ordered_block(&self, size: usize, stream: Stream) {

@@ -8,10 +8,16 @@ use crate::os;
 const TIME_TO_RECOVER: Duration = Duration::from_millis(200);
 const TIME_BETWEEN_TELLINGS: Duration = Duration::from_secs(30);
 
+struct Refusal {
+    size: usize,
+    since: Instant,
+    message: String,
+}
+
 #[derive(Default)]
 pub struct Refusals {
-    /// The latest one's size, time and message.
-    untold: Option<(usize, Instant, String)>,
+    /// The latest one.
+    untold: Option<Refusal>,
     told: Option<Instant>,
 }
 
@@ -22,26 +28,26 @@ impl Refusals {
             self.told = Some(Instant::now());
             return os::tell_user(format_args!("{message}\n  the program may yet free its caches and go on"));
         }
-        let first = self.untold.take().map_or_else(Instant::now, |(_, time, _)| time);
-        self.untold = Some((size, first, message));
+        let since = self.untold.take().map_or_else(Instant::now, |untold| untold.since);
+        self.untold = Some(Refusal { size, since, message });
     }
 
     #[inline]
     pub fn note_success(&mut self, size: usize) {
-        if self.untold.as_ref().is_some_and(|(refused, ..)| size >= *refused) {
-            self.forget();
+        if self.untold.is_some() {
+            self.forget_if_within(size);
         }
     }
 
     #[cold]
-    fn forget(&mut self) {
-        self.untold = None;
+    fn forget_if_within(&mut self, size: usize) {
+        self.untold.take_if(|untold| size >= untold.size);
     }
 
     pub fn tell(&mut self, is_exiting: bool) {
         let may_tell = self.told.is_none_or(|told| told.elapsed() > TIME_BETWEEN_TELLINGS);
         let is_due = |time: &Instant| is_exiting || (may_tell && time.elapsed() > TIME_TO_RECOVER);
-        if let Some((.., message)) = self.untold.take_if(|(_, time, _)| is_due(time)) {
+        if let Some(Refusal { message, .. }) = self.untold.take_if(|untold| is_due(&untold.since)) {
             self.told = Some(Instant::now());
             os::tell_user(message);
         }

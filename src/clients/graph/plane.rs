@@ -171,8 +171,8 @@ impl Plane {
     pub fn put(&mut self, units: &Range<usize>, when: Option<(Order, u64)>) {
         self.taken.remove(units);
         let Some((order, epoch)) = when else { return };
-        let freed = match self.freed.iter().position(|freed| freed.order == order) {
-            Some(index) => &mut self.freed[index],
+        let freed = match self.freed.iter_mut().find(|freed| freed.order == order) {
+            Some(freed) => freed,
             None => self.add_order(order),
         };
         freed.epoch = epoch;
