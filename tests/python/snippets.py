@@ -77,7 +77,7 @@ ON_A_GPU = {
         """
         import torch, vramp.torch
         from transformers import AutoModelForCausalLM
-        name, prompt = "HuggingFaceTB/SmolLM2-135M-Instruct", torch.tensor([[5, 6, 7]])
+        name, prompt = "HuggingFaceTB/SmolLM2-360M-Instruct", torch.tensor([[5, 6, 7]])
         """,
         """
         resident = AutoModelForCausalLM.from_pretrained(name).cuda()
