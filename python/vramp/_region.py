@@ -4,34 +4,17 @@ from __future__ import annotations
 
 import ctypes
 import enum
-import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from ctypes import c_size_t, c_uint64, c_void_p
+from ctypes import c_size_t, c_void_p
 
 from . import _abi, _page_out, _stats
 from ._arguments import Size, Stream, byte_count, byte_range, c_string, device_number, invalid, stream_handle
 from ._library import check, failure, library
+from ._prepared import PreparedCalls
 from ._resource import Resource, destroy_postponed
 from ._stats import RegionStats
 from ._view import DeviceView, view_within
-
-_word = c_void_p.from_param
-_OneWord = c_uint64 * 1
-# Each pass faults and unpins the same ranges, and converting their arguments costs more than the library's work.
-# Only plain integers may be keys: a tensor that stands for one can change and still be the same key.
-_remembered = functools.lru_cache(maxsize=1 << 14)
-
-
-@_remembered
-def _range_words(offset: int, size: int) -> tuple[object, ...]:
-    return tuple(map(_word, byte_range(offset, size)))
-
-
-@_remembered
-def _unpin_words(handle: object, offset: int, size: int, streams: tuple[int, ...]) -> tuple[object, ...]:
-    handles = (c_uint64 * len(streams))(*map(stream_handle, streams))
-    return handle, *_range_words(offset, size), ctypes.byref(handles), _word(len(streams))
 
 
 class PageFlags(enum.IntFlag):
@@ -76,9 +59,7 @@ class Region(Resource):
         check(self._library.vramp_region_create(self._device, byte_count(size, "size"), options, handle))
         # A hook must not call into an interpreter that has shut down.
         super().__init__(handle, self._library.vramp_region_destroy, destroy_at_exit=page_out_in_hooks)
-        # These two have no declared parameters, since checking them would cost ctypes more than the calls themselves.
-        self._fault, self._unpin = self._library["vramp_region_fault"], self._library["vramp_region_unpin"]
-        self._handle_word = _word(handle.value)
+        self._prepared = PreparedCalls(self._library, handle)
         self._layout = self.stats()
         if name is not None:
             check(self._library.vramp_region_set_name(handle, c_string(name, "name")))
@@ -107,10 +88,17 @@ class Region(Resource):
         """
         if not type(offset) is type(size) is int:
             offset, size = byte_range(offset, size)
-        (offset_word, size_word), signature = _range_words(offset, size), _OneWord()
-        if code := self._fault(self._handle_word, offset_word, size_word, signature):
+        try:
+            idle = self._prepared.idle_faults[offset, size]
+            fault = idle.pop()
+        except LookupError:
+            idle, fault = self._prepared.add_fault(offset, size)
+        call, signature = fault
+        if code := call():
             raise failure(code)
-        return signature[0] or None
+        found = signature.value
+        idle.append(fault)
+        return found or None
 
     def unpin(self, offset: Size, size: Size, *streams: Stream) -> None:
         """Drops the pin of one fault of exactly this range. Its work need only be queued, on `streams`.
@@ -121,7 +109,11 @@ class Region(Resource):
             offset, size = byte_range(offset, size)
         if len(streams) != 1 or type(streams[0]) is not int:
             streams = tuple(map(stream_handle, streams))
-        if code := self._unpin(*_unpin_words(self._handle_word, offset, size, streams)):
+        try:
+            call = self._prepared.unpins[offset, size, streams]
+        except KeyError:
+            call = self._prepared.add_unpin(offset, size, streams)
+        if code := call():
             raise failure(code)
 
     def pinned(self, offset: Size, size: Size, *streams: Stream) -> AbstractContextManager[int | None]:

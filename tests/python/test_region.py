@@ -4,6 +4,7 @@ import copy
 import ctypes
 import gc
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import GIB, MIB, raises
@@ -249,3 +250,18 @@ def test_scratch_grows_in_place_and_evicts_weights(cuda):
             scratch.grow(scratch.capacity + 1)
         with raises("INVALID_ARGUMENT"):
             scratch.view(0, 2 * PAGE + 1)
+
+
+def test_threads_that_fault_one_range_each_get_their_own_answer():
+    def count_hits(region):
+        hits = 0
+        for turn in range(2000):
+            if region.fault(0, PAGE) is not None:
+                region.unpin(0, PAGE)
+                hits += 1
+            region.set_watermark(turn % 2 * PAGE)
+        return hits
+
+    with resident_region(1) as region, ThreadPoolExecutor() as threads:
+        assert 0 < sum(threads.map(count_hits, [region] * 4)) < 8000
+        assert PageFlags.PINNED not in region.pages()[0]
