@@ -19,15 +19,15 @@ LIMITS = {"everything fits": 0, "5 GiB": 5 * GIB, "3 GiB": 3 * GIB}
 
 def measure(path: str, name: str, digests: list[str]) -> Iterator[tuple[str, float]]:
     import torch
-    from torch_step import DeviceMemory
+    from torch_step import device_memory_in_use
 
-    memory, stamps, used = DeviceMemory(), [], []
+    stamps, used = [], []
 
     def after_step(step: int) -> None:
         torch.cuda.synchronize()
         stamps.append(time.perf_counter())
         if step == STEPS - 1:
-            used.append(memory.used())
+            used.append(device_memory_in_use())
 
     comfyui_flux.limit(LIMITS[name])
     start = time.perf_counter()

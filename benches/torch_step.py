@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import ctypes
 import json
+import os
 import statistics
+import subprocess
 import time
 
 import torch
@@ -14,21 +15,11 @@ LENGTHS = (1024, 384, 896, 512, 1000, 700)
 WARM_UP_ROUNDS, TIMED_ROUNDS = 2, 5
 
 
-class DeviceMemory:
-    """Reads NVML, whose figure vramp does not touch, for the GPU that PyTorch is using."""
-
-    def __init__(self) -> None:
-        self.nvml = ctypes.CDLL("libnvidia-ml.so.1")
-        self.device = ctypes.c_void_p()
-        uuid = f"GPU-{torch.cuda.get_device_properties(0).uuid}".encode()
-        if self.nvml.nvmlInit_v2() or self.nvml.nvmlDeviceGetHandleByUUID(uuid, ctypes.byref(self.device)):
-            raise RuntimeError("NVML cannot find the device")
-
-    def used(self) -> int:
-        total_free_used = (ctypes.c_uint64 * 3)()
-        if self.nvml.nvmlDeviceGetMemoryInfo(self.device, total_free_used):
-            raise RuntimeError("NVML cannot read the device's memory")
-        return int(total_free_used[2])
+def device_memory_in_use() -> int:
+    """Asked from another process, since vramp corrects NVML's figures in this one."""
+    card = f"--id=GPU-{torch.cuda.get_device_properties(0).uuid}"
+    command = ["nvidia-smi", card, "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    return int(subprocess.check_output(command, env=os.environ | {"LD_PRELOAD": ""})) << 20
 
 
 def measure() -> dict[str, float]:
@@ -48,7 +39,7 @@ def measure() -> dict[str, float]:
             optimizer.step()
             optimizer.zero_grad()
 
-    memory, figures = DeviceMemory(), {}
+    figures = {}
     for task in ("inference", "training"):
         peak, rounds = 0, []
         for _ in range(WARM_UP_ROUNDS + TIMED_ROUNDS):
@@ -57,7 +48,7 @@ def measure() -> dict[str, float]:
                 step(tokens, task)
             torch.cuda.synchronize()
             rounds.append((time.perf_counter() - start) / len(batches))
-            peak = max(peak, memory.used())
+            peak = max(peak, device_memory_in_use())
         figures[f"{task} step, ms"] = statistics.median(rounds[WARM_UP_ROUNDS:]) * 1e3
         figures[f"{task} peak, MiB"] = peak / 2**20
         torch.cuda.empty_cache()
