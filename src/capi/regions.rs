@@ -179,8 +179,8 @@ pub unsafe extern "C" fn vramp_region_evict(
     bytes: usize,
     evicted: *mut usize,
 ) -> vramp_error_t {
-    // SAFETY: the pointer is valid or null.
     guarded(|process| {
+        // SAFETY: the pointer is valid or null.
         process.regions.evict(handle(region), bytes).map(|bytes| unsafe { write_if_wanted(evicted, bytes) })
     })
 }

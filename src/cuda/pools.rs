@@ -1,5 +1,6 @@
 //! The driver's pools. The default one answers for the memory that vramp serves in its place, and the rest are counted.
 
+use std::ops::BitOr;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -83,7 +84,7 @@ impl Pools {
         self.homes.lock().remove(&pool);
         let others = self.devices.locked().filter(|state| state.clients.blocks.pool.handle != Some(pool));
         // While any of its blocks lives, it would keep its cache out of sight.
-        if others.fold(false, |was_used, mut state| state.residency.forget_driver_pool(pool) || was_used) {
+        if others.map(|mut state| state.residency.forget_driver_pool(pool)).fold(false, BitOr::bitor) {
             let _ = driver.relaxed(|| driver.trim_pool(pool, 0));
         }
         let code = destroy();

@@ -42,7 +42,7 @@ impl Blocks {
         Self {
             plain: PlainHeap::new(residency),
             ordered: OrderedHeap::new(residency),
-            graphs: Graphs::new(),
+            graphs: Graphs::default(),
             imports: Imports::default(),
             exports: Exports::default(),
             allocations: Allocations::new(),

@@ -86,8 +86,8 @@ pub unsafe extern "C" fn properties(out: *mut DeviceProperties, device: Ordinal)
 }
 
 pub extern "C" fn reset() -> Code {
-    // SAFETY: the call takes no arguments.
     guarded(|process| {
+        // SAFETY: the call takes no arguments.
         process.contexts.reset_device(&process.pools, || unsafe { invoke!(process.driver().table.reset_device) })
     })
 }

@@ -47,8 +47,8 @@ pub unsafe extern "C" fn retain(out: *mut MemoryHandle, address: usize) -> Code 
 }
 
 pub extern "C" fn release(handle: MemoryHandle) -> Code {
-    // SAFETY: the argument is the caller's.
     guarded(|process| {
+        // SAFETY: the argument is the caller's.
         process.program_pages.release(handle, || unsafe { invoke!(process.driver().table.release, handle) })
     })
 }

@@ -95,11 +95,13 @@ pub struct Graphs<Lent> {
     visits: u64,
 }
 
-impl<Lent: Copy> Graphs<Lent> {
-    pub fn new() -> Self {
+impl<Lent> Default for Graphs<Lent> {
+    fn default() -> Self {
         Self { graphs: Slab::new(), backings: Slab::new(), open: Vec::new(), visits: 0 }
     }
+}
 
+impl<Lent: Copy> Graphs<Lent> {
     pub fn held_bytes(&self) -> usize {
         self.backings.iter().map(|(_, backing)| backing.held_bytes()).sum()
     }
