@@ -6,6 +6,8 @@ export CARGO_BUILD_TARGET=$TARGET CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=
 # Pages of 64 KiB, as on Grace.
 export VRAMP_TEST_RUNNER="qemu-aarch64 -p 65536 -L /usr/aarch64-linux-gnu"
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER=$VRAMP_TEST_RUNNER
+# Printing a backtrace crashes under this emulator, and one test panics on purpose.
+export RUST_BACKTRACE=0
 
 run_tests() {
     source scripts/venv.sh
