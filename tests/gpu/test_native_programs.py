@@ -1,3 +1,4 @@
+import re
 import sys
 
 import pytest
@@ -40,5 +41,6 @@ def test_the_examples_verify_their_bytes(tmp_path):
 
 def test_the_engine_streams_a_model_from_a_file(tmp_path):
     engine = compile_cpp(ROOT / "examples" / "stream_engine.cpp", tmp_path / "engine")
-    # Not in every pass: other work on the GPU can change the timings, and so the plan.
-    assert " 0 weights not prefetched\n" in output(engine, tmp_path / "weights")
+    # The first pass loads everything, and from the third on the measured times may bring a new plan.
+    _, second, _, _ = re.findall(r"verified: copied \d+ MiB, (\d+) weights", output(engine, tmp_path / "weights"))
+    assert second == "0"
