@@ -233,6 +233,12 @@ impl Blocks {
         self.pool.reserved_peak = self.pool.reserved_peak.max(self.pool_reserved());
     }
 
+    /// Gives back the host's pages that no live block uses.
+    pub fn shed_spilled(&mut self, residency: &mut Residency) {
+        self.plain.shed_spilled(residency);
+        self.ordered.shed_spilled(residency);
+    }
+
     pub fn idle_on_host(&self, residency: &Residency) -> usize {
         if residency.paging.spilled() == 0 {
             return 0;

@@ -125,8 +125,7 @@ impl Clients for Tables {
             }
             Spare::Ring(owner) => self.models.by_id.get_mut(&owner).map_or(0, |model| model.give_up_ring(residency)),
             Spare::OnHost => {
-                plain.shed_spilled(residency);
-                ordered.shed_spilled(residency);
+                self.blocks.shed_spilled(residency);
                 0
             }
         }

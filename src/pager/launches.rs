@@ -98,14 +98,10 @@ impl Pager {
             }
             is_probe = !launch.is_new && self.costs.is_probe_due(kind, measured.map(|reading| reading / moving));
         }
-        // A kernel that has never found its pages on the host may read little of them. Making them cooler finds out.
         let usual = USUAL_RATIO * residency.paging.pace.inward();
-        let ahead = self.note_uses(
-            residency,
-            launch,
-            touches,
-            self.costs.of_kernel(launch.kernel).unwrap_or(usual / 2.0) / moving,
-        );
+        // A kernel that has never found its pages on the host may read little of them. Making them cooler finds out.
+        let expected = self.costs.of_kernel(launch.kernel).unwrap_or(usual / 2.0);
+        let ahead = self.note_uses(residency, launch, touches, expected / moving);
 
         let (reading, now) = (measured.unwrap_or(usual) * on_host as f32, residency.paging.now);
         let cost = moving * to_move as f32 + SECONDS_OF_A_HOLD;

@@ -58,8 +58,7 @@ impl Watch {
             let blocks = &mut clients.blocks;
             // A program that is running will want them again, and they are slow to make.
             if clients.pager.has_rested(residency) && blocks.idle_on_host(residency) > MOST_IDLE_ON_HOST {
-                blocks.plain.shed_spilled(residency);
-                blocks.ordered.shed_spilled(residency);
+                blocks.shed_spilled(residency);
             }
             residency.release_pool();
             blocks.forget_contention();

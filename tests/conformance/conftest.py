@@ -6,7 +6,7 @@ from harness import Gpu
 
 # One run is for one driver.
 IS_HIP = "hip" in os.path.basename(os.environ.get("VRAMP_DRIVER", ""))
-collect_ignore_glob = ["test_driver_*", "test_simulator.py"] if IS_HIP else ["test_hip_*"]
+collect_ignore_glob = ["test_driver_*", "simulator"] if IS_HIP else ["test_hip_*"]
 
 
 @pytest.fixture(scope="session")

@@ -28,7 +28,12 @@ const INIT_HOOKS: [unsafe extern "C" fn(u32) -> Code; MOST_COPIES] =
 
 /// How the names of the libraries to patch begin.
 fn stems() -> Vec<&'static str> {
-    [&[CUDA_STEM, HIP_STEM, NVML_STEM], os::OUTSIDERS].concat()
+    [&[CUDA_STEM, HIP_STEM, NVML_STEM], outsider_stems()].concat()
+}
+
+/// They matter only where pages move.
+fn outsider_stems() -> &'static [&'static str] {
+    if FIRST_SETTINGS.spill && FIRST_SETTINGS.mode != Mode::Off { os::OUTSIDERS } else { &[] }
 }
 
 /// Gives the process's instance, loading a driver if the program has not. It neither initialises CUDA nor prints.
@@ -109,9 +114,8 @@ fn enlist_loaded(opened: Option<Library>) {
 /// Patches those of the libraries that are new, all in one go, since threads can be paused only once.
 fn enlist(paths: Vec<PathBuf>, opened: Option<Library>, callers: Callers) -> Result<()> {
     let (is_off, choice) = (LazyLock::force(&FIRST_SETTINGS).mode == Mode::Off, driver::chosen());
-    let all_outsiders = os::loaded::named(os::OUTSIDERS);
-    let (mut outsiders, paths): (Vec<_>, Vec<_>) = paths.into_iter().partition(|path| all_outsiders.contains(path));
-    outsiders.retain(|_| FIRST_SETTINGS.spill && !is_off);
+    let all_outsiders = os::loaded::named(outsider_stems());
+    let (outsiders, paths): (Vec<_>, Vec<_>) = paths.into_iter().partition(|path| all_outsiders.contains(path));
     // Opening one that is not initialised yet has it noticed first.
     let libraries = paths.into_iter().filter_map(|path| Some((Library::already_loaded(&path)?, path)));
     let libraries: Vec<_> = libraries.chain(opened.map(|library| (library, "the driver".into()))).collect();

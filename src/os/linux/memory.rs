@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::ops::Range;
 use std::path::Path;
+use std::sync::LazyLock;
 
 use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 
@@ -39,7 +40,10 @@ pub fn backing(addresses: &Range<usize>) -> Backing {
 
 /// Whether the host has more than one NUMA node.
 pub fn has_several_nodes() -> bool {
-    std::fs::read_to_string("/sys/devices/system/node/online").is_ok_and(|nodes| nodes.contains(['-', ',']))
+    static ANSWER: LazyLock<bool> = LazyLock::new(|| {
+        std::fs::read_to_string("/sys/devices/system/node/online").is_ok_and(|nodes| nodes.contains(['-', ',']))
+    });
+    *ANSWER
 }
 
 pub fn reading() -> Reading {

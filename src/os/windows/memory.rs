@@ -33,12 +33,12 @@ pub fn page_size() -> usize {
     4096
 }
 
-/// The page file is never room, but memory that cannot be committed is not room either.
 /// Whether the host may have more than one NUMA node.
 pub fn has_several_nodes() -> bool {
     true
 }
 
+/// The page file is never room, but memory that cannot be committed is not room either.
 pub fn reading() -> Reading {
     let mut status = MEMORYSTATUSEX::default();
     status.dwLength = size32(&status);

@@ -72,33 +72,32 @@ fn shares(series: &Series, which: usize, shortest: f64) -> Vec<(f64, f64)> {
     shares.into_iter().chain([(from.0, 0.0)]).collect()
 }
 
-fn transfers(summary: &Summary, model: &str, series: &Series, [busy, stalled]: [&str; 2]) -> String {
-    let totals = series.0.last().map_or([0.0; 2], |(_, totals)| [totals[0], totals[1]]);
-    let track = |which: usize, name: &str, colour| Track {
-        name: format!("{name}: {:.0} ms in all", totals[which]),
+/// The share of the time that each of some running totals took. Each is its index, its name and its colour.
+fn chart_of_shares(summary: &Summary, series: &Series, totals: &[(usize, &str, usize)]) -> String {
+    let track = |&(which, name, colour): &(usize, &str, usize)| Track {
+        name: format!("{name}: {:.0} ms in all", last(series, which)),
         style: Style::Area,
         colour,
         points: shares(series, which, (summary.seconds / 40.0).max(1e-6)),
     };
-    let tracks = [track(0, busy, 4), track(1, stalled, 6)];
-    format!("<h3>{}</h3>", escaped(model))
-        + &chart::render(&tracks, summary.seconds, 100.0, |share| format!("{share}%"))
+    chart::render(&Vec::from_iter(totals.iter().map(track)), summary.seconds, 100.0, |share| format!("{share}%"))
+}
+
+fn last(series: &Series, which: usize) -> f64 {
+    series.0.last().map_or(0.0, |(_, totals)| totals[which])
+}
+
+fn transfers(summary: &Summary, model: &str, series: &Series, [busy, stalled]: [&str; 2]) -> String {
+    format!("<h3>{}</h3>", escaped(model)) + &chart_of_shares(summary, series, &[(0, busy, 4), (1, stalled, 6)])
 }
 
 fn spill(summary: &Summary, name: &str, series: &Series) -> String {
-    let total = |which: usize| series.0.last().map_or(0.0, |(_, totals)| totals[which]);
     let on_host =
         Track { name: "on the host".into(), style: Style::Area, colour: 1, points: points(series, |all| all[0]) };
-    let stalled = Track {
-        name: format!("stalled for moves: {:.0} ms in all", total(3)),
-        style: Style::Area,
-        colour: 6,
-        points: shares(series, 3, (summary.seconds / 40.0).max(1e-6)),
-    };
     let top = peak(&on_host.points);
-    format!("<h3>{}: {} moved in, {} moved out</h3>", escaped(name), size(total(1)), size(total(2)))
+    format!("<h3>{}: {} moved in, {} moved out</h3>", escaped(name), size(last(series, 1)), size(last(series, 2)))
         + &chart::render(&[on_host], summary.seconds, top, size)
-        + &chart::render(&[stalled], summary.seconds, 100.0, |share| format!("{share}%"))
+        + &chart_of_shares(summary, series, &[(3, "stalled for moves", 6)])
 }
 
 fn scopes(summary: &Summary) -> String {
@@ -112,8 +111,7 @@ fn scopes(summary: &Summary) -> String {
 }
 
 pub fn render(file: &str, summary: &Summary) -> String {
-    let spilled =
-        |which: usize| summary.spill.values().filter_map(|series| Some(series.0.last()?.1[which])).sum::<f64>();
+    let spilled = |which: usize| summary.spill.values().map(|series| last(series, which)).sum::<f64>();
     let totals = [
         ("copied", size(summary.copied_bytes + spilled(1) + spilled(2))),
         ("evicted", size(summary.evicted_bytes)),
