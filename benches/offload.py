@@ -9,13 +9,23 @@ import traceback
 
 import contenders
 
-CASES = ("blocks", "llama", "flux", "small-flux", "llama-fits", "blocks-fit", "from-pretrained", "file")
-CASES_OF = {"accelerate": CASES[:4], "diffusers": CASES[:4], "comfy-aimdo": CASES[:1], "vramp": CASES}
+PLAIN, QUANTISED = ("blocks", "llama", "flux", "small-flux"), ("flux-nf4", "flux-int8")
+CASES = (*PLAIN, *QUANTISED, "experts", "llama-fits", "blocks-fit", "file")
+CASES_OF = {
+    "accelerate": PLAIN,
+    "diffusers": PLAIN + QUANTISED,
+    "mmgp": ("flux-int8",),
+    "comfy-aimdo": ("blocks",),
+    "spill": ("experts",),
+    "vramp": CASES,
+}
+# The folder in which the processes of one run share the models that they write.
+MODELS_VARIABLE = "BENCH_MODELS"
 FAILED = "failed cases"
 
 
 def measure(name: str, cases: list[str]) -> dict[str, float]:
-    contender = contenders.start(name if name in ("vramp", "comfy-aimdo") else "driver")
+    contender = contenders.start({"vramp": "vramp", "spill": "vramp", "comfy-aimdo": name}.get(name, "driver"))
     import offload_cases
     import torch
 
@@ -32,7 +42,7 @@ def measure(name: str, cases: list[str]) -> dict[str, float]:
             traceback.print_exc()
             figures[FAILED] = figures.get(FAILED, 0) + 1
         offload_cases.release_memory()
-        if name == "vramp":
+        if name in ("vramp", "spill"):
             contender.limit(0)
         print(f"{name}: {case} took {time.perf_counter() - start:.0f} s", file=sys.stderr)
     return figures

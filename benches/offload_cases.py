@@ -9,7 +9,6 @@ import gc
 import re
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -85,6 +84,7 @@ def release_memory() -> None:
     # cuBLAS's workspace lies among the resident model's weights, and would keep their pages.
     torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
 
 
 def check_output(name: str, output: torch.Tensor, expected: torch.Tensor) -> None:
@@ -114,32 +114,72 @@ def overlap(name: str, subject: Subject, workload: Workload) -> Rows:
     after = vramp.torch.stats(subject.model)
     books = vramp.stats()
     yield f"{name}: held for activations and libraries, MiB", (books.held_bytes - books.weight_bytes) / MIB
-    print(f"{name}: {after}, {books}", file=sys.stderr)
+    print(f"{name}:\n{after}", file=sys.stderr)
+    yield f"{name}: of that, PyTorch's, MiB", torch.cuda.memory_reserved() / MIB
     yield f"{name}: ring, MiB", after.ring_bytes / MIB
     yield f"{name}: streamed, MiB", (after.copied_bytes - before.copied_bytes) / subject.passes / MIB
     yield f"{name}: link busy, ms", (after.link_busy_ns - before.link_busy_ns) / subject.passes / 1e6
     yield f"{name}: compute waiting, ms", (after.compute_wait_ns - before.compute_wait_ns) / subject.passes / 1e6
 
 
-def over_the_cap(build: Callable[[], Subject], contender: str) -> Rows:
+def host_bytes() -> tuple[int, int]:
+    """This process's anonymous memory, and all of the machine's outside the page cache, which covers locked buffers."""
+
+    def total(path: str, field: str) -> int:
+        return 1024 * sum(map(int, re.findall(rf"^{field}:\s+(\d+) kB", Path(path).read_text(), re.MULTILINE)))
+
+    ctypes.CDLL(None).malloc_trim(0)
+    machine = functools.partial(total, "/proc/meminfo")
+    page_cache = machine("Cached") + machine("Buffers") - machine("Shmem")
+    return total("/proc/self/smaps", "Anonymous"), machine("MemTotal") - machine("MemFree") - page_cache
+
+
+def by_from_pretrained(subject: Subject) -> nn.Module:
+    return vramp.torch.offload(subject.from_pretrained() if subject.folder else subject.model)
+
+
+def by_weights_option(subject: Subject) -> nn.Module:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    with vramp.torch.meta_parameters():
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(subject.folder)).eval()
+    return vramp.torch.offload(model, weights=subject.folder)
+
+
+def loading(name: str, subject: Subject, load: Callable[[Subject], nn.Module]) -> Rows:
+    before = host_bytes()
+    yield f"{name}: loading, ms", seconds_of(lambda: setattr(subject, "model", load(subject))) * 1e3
+    for kind, earlier, now in zip(("anonymous memory", "all memory beyond the page cache"), before, host_bytes()):
+        yield f"{name}: growth of {kind}, MiB", (now - earlier) / MIB
+
+
+def over_the_cap(
+    build: Callable[[], Subject], contender: str, load: Callable[[Subject], nn.Module] = by_from_pretrained
+) -> Rows:
     subject = build()
+    suffix = "" if load is by_from_pretrained else ", with weights="
+    subject.workloads = {name + suffix: workload for name, workload in subject.workloads.items()}
     references = references_for(subject)
     yield "link, GB/s", link_bytes_per_second() / 1e9
-    subject.model.cpu()
+    subject.model.to("meta" if subject.folder else "cpu")
     release_memory()
-    if contender == "vramp":
+    if contender in ("vramp", "spill"):
         vramp.init(max_vram=subject.cap)
-        vramp.torch.offload(subject.model)
+    if contender == "vramp":
+        yield from loading(next(iter(subject.workloads)), subject, load)
     else:
         # A peer's split is fixed, so it has to leave room for the largest workload.
         room = subject.cap - max(reference.activation_bytes for reference in references.values())
-        subject.model = PEERS[contender](subject.model, room)
+        subject.model = PEERS[contender](subject.from_pretrained() if subject.folder else subject.model, room)
     for name, workload in subject.workloads.items():
-        if contender == "vramp":
+        if contender in ("vramp", "spill"):
             settle(subject, workload)
+        torch.cuda.reset_peak_memory_stats()
         yield from against_the_limit(name, subject, workload, references[name], exact=contender == "vramp")
         if contender == "vramp":
             yield from overlap(name, subject, workload)
+        else:
+            yield f"{name}: PyTorch's peak, MiB", torch.cuda.max_memory_reserved() / MIB
 
 
 def fits(build: Callable[[], Subject], contender: str) -> Rows:
@@ -156,58 +196,20 @@ def fits(build: Callable[[], Subject], contender: str) -> Rows:
     yield f"{name}, fitting: percentage over resident", 100 * (offloaded / resident - 1)
 
 
-def host_bytes() -> tuple[int, int]:
-    """This process's anonymous memory, and all of the machine's outside the page cache, which covers locked buffers."""
-
-    def total(path: str, field: str) -> int:
-        return 1024 * sum(map(int, re.findall(rf"^{field}:\s+(\d+) kB", Path(path).read_text(), re.MULTILINE)))
-
-    ctypes.CDLL(None).malloc_trim(0)
-    machine = functools.partial(total, "/proc/meminfo")
-    page_cache = machine("Cached") + machine("Buffers") - machine("Shmem")
-    return total("/proc/self/smaps", "Anonymous"), machine("MemTotal") - machine("MemFree") - page_cache
-
-
-def by_from_pretrained(folder: str) -> nn.Module:
-    from transformers import AutoModelForCausalLM
-
-    return vramp.torch.offload(AutoModelForCausalLM.from_pretrained(folder))
-
-
-def by_weights_option(folder: str) -> nn.Module:
-    with vramp.torch.meta_parameters():
-        model = offload_models.new_llama()
-    return vramp.torch.offload(model, weights=folder)
-
-
-def from_disk(name: str, load: Callable[[str], nn.Module], contender: str) -> Rows:
-    subject = offload_models.llama()
-    [decode], cap = subject.workloads.values(), subject.cap
-    with tempfile.TemporaryDirectory() as folder:
-        subject.model.save_pretrained(folder, max_shard_size="1GB")
-        # The rotary frequencies are not in the file, and loading computes them on the CPU.
-        subject.model = type(subject.model).from_pretrained(folder).cuda()
-        [reference] = references_for(subject).values()
-        del subject.model
-        release_memory()
-        vramp.init(max_vram=cap)
-        before = host_bytes()
-        yield f"{name}: loading, ms", seconds_of(lambda: setattr(subject, "model", load(folder))) * 1e3
-        settle(subject, decode)
-        yield from against_the_limit(name, subject, decode, reference, exact=True)
-        yield from overlap(name, subject, decode)
-        for kind, earlier, now in zip(("anonymous memory", "all memory beyond the page cache"), before, host_bytes()):
-            yield f"{name}: growth of {kind}, MiB", (now - earlier) / MIB
+def full_flux(quantised: str = "") -> Callable[[str], Rows]:
+    return functools.partial(over_the_cap, functools.partial(offload_models.flux, 19, 38, quantised))
 
 
 CASES: dict[str, Callable[[str], Rows]] = {
     "blocks": functools.partial(over_the_cap, offload_models.blocks),
     "llama": functools.partial(over_the_cap, offload_models.llama),
-    "flux": functools.partial(over_the_cap, functools.partial(offload_models.flux, 19, 38)),
+    "flux": full_flux(),
     "small-flux": functools.partial(over_the_cap, functools.partial(offload_models.flux, 3, 8)),
+    "flux-nf4": full_flux("NF4"),
+    "flux-int8": full_flux("int8"),
+    "experts": functools.partial(over_the_cap, offload_models.experts),
     # Decoding is bound by the host, so it shows the guard's cost most.
     "llama-fits": functools.partial(fits, offload_models.llama),
     "blocks-fit": functools.partial(fits, offload_models.blocks),
-    "from-pretrained": functools.partial(from_disk, "Llama by from_pretrained", by_from_pretrained),
-    "file": functools.partial(from_disk, "Llama with weights=", by_weights_option),
+    "file": functools.partial(over_the_cap, offload_models.llama, load=by_weights_option),
 }

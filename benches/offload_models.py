@@ -1,12 +1,15 @@
-"""The models of the offload benchmark, with random weights that are made on the GPU."""
+"""The models of the offload benchmark. They have random weights, and all but the blocks come from `from_pretrained`."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
-from device import GIB
+from device import GIB, MIB
+from offload import MODELS_VARIABLE
 from torch import nn
 from torch.nn import functional
 
@@ -22,10 +25,15 @@ class Subject:
     # The passes through the model that one call of a workload makes.
     passes: int = 1
     fixed_cap: int | None = None
+    # Where `from_pretrained` finds it.
+    folder: Path | None = None
 
-    @property
-    def weight_bytes(self) -> int:
-        return sum(parameter.nbytes for parameter in self.model.parameters())
+    def __post_init__(self) -> None:
+        self.weight_bytes = sum(tensor.nbytes for tensor in self.model.state_dict().values())
+        self.kind = type(self.model)
+
+    def from_pretrained(self) -> nn.Module:
+        return self.kind.from_pretrained(self.folder, torch_dtype=torch.bfloat16)
 
     @property
     def cap(self) -> int:
@@ -70,17 +78,29 @@ def blocks() -> Subject:
     return Subject(model, {f"40 blocks, {tokens:,} tokens": on(tokens) for tokens in (1024, 4096, 8192)}, 1, 5 * GIB)
 
 
-def new_llama() -> nn.Module:
-    from transformers import AutoModelForCausalLM, LlamaConfig
+def saved(name: str, build: Callable[[], nn.Module]) -> Path:
+    """The first process that needs a model writes it."""
+    folder = Path(os.environ[MODELS_VARIABLE], name)
+    if not folder.exists():
+        with torch.device("cuda"):
+            build().bfloat16().save_pretrained(folder, max_shard_size="4GB")
+        torch.manual_seed(0)
+    return folder
 
-    sizes = {"hidden_size": WIDTH, "intermediate_size": 8192, "num_hidden_layers": 20, "num_attention_heads": HEADS}
-    config = LlamaConfig(**sizes, vocab_size=32000, num_key_value_heads=8)
-    return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+def language_model(name: str, config: object) -> tuple[nn.Module, Path]:
+    from transformers import AutoModelForCausalLM
+
+    folder = saved(name, lambda: AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16))
+    return AutoModelForCausalLM.from_pretrained(folder).cuda(), folder
 
 
 def llama() -> Subject:
-    with torch.device("cuda"):
-        model, prompt = new_llama(), torch.randint(3, 32000, (1, 32))
+    from transformers import LlamaConfig
+
+    sizes = {"hidden_size": WIDTH, "intermediate_size": 8192, "num_hidden_layers": 20, "num_attention_heads": HEADS}
+    model, folder = language_model("llama", LlamaConfig(**sizes, vocab_size=32000, num_key_value_heads=8))
+    prompt = torch.randint(3, 32000, (1, 32), device="cuda")
 
     def decode(model: nn.Module) -> torch.Tensor:
         lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
@@ -89,16 +109,40 @@ def llama() -> Subject:
         result = model.generate(prompt, attention_mask=mask, do_sample=False, pad_token_id=0, **lengths, **outputs)
         return torch.cat(result.logits)
 
-    return Subject(model, {"Llama decoding": decode}, NEW_TOKENS)
+    return Subject(model, {"Llama decoding": decode}, NEW_TOKENS, folder=folder)
 
 
-def flux(double_blocks: int, single_blocks: int) -> Subject:
-    from diffusers import FluxTransformer2DModel
+def experts() -> Subject:
+    from transformers import Qwen3MoeConfig
 
+    def on(length: int) -> Workload:
+        return lambda model: model(prompt[:, :length], use_cache=False, logits_to_keep=1).logits
+
+    sizes = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_hidden_layers": 12, "num_attention_heads": 16}
+    config = Qwen3MoeConfig(**sizes, vocab_size=32000, num_experts=64, num_experts_per_tok=4)
+    model, folder = language_model("experts", config)
+    prompt = torch.randint(3, 32000, (1, 4096), device="cuda")
+    workloads = {f"Experts, {length:,} token{'s' * (length > 1)}": on(length) for length in (1, 512, 4096)}
+    return Subject(model, workloads, fixed_cap=3584 * MIB, folder=folder)
+
+
+def flux(double_blocks: int, single_blocks: int, quantised: str = "") -> Subject:
+    from diffusers import BitsAndBytesConfig, FluxTransformer2DModel
+
+    name, sizes = f"Flux, {double_blocks + single_blocks} blocks", (double_blocks, single_blocks)
+    folder = saved(name, lambda: FluxTransformer2DModel(**dict(zip(("num_layers", "num_single_layers"), sizes))))
+    options = {"torch_dtype": torch.bfloat16, "device_map": "cuda"}
+    if quantised == "NF4":
+        nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": torch.bfloat16}
+        options["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True, **nf4)
+    model = FluxTransformer2DModel.from_pretrained(folder, **options)
+    if quantised == "int8":
+        from optimum import quanto
+
+        quanto.quantize(model, weights=quanto.qint8)
+        quanto.freeze(model)
     image_tokens, text_tokens = 4096, 512
     with torch.device("cuda"):
-        model = FluxTransformer2DModel(num_layers=double_blocks, num_single_layers=single_blocks)
-        model = model.bfloat16().eval()
         inputs = {
             "hidden_states": torch.randn(1, image_tokens, 64).bfloat16(),
             "encoder_hidden_states": torch.randn(1, text_tokens, 4096).bfloat16(),
@@ -107,4 +151,5 @@ def flux(double_blocks: int, single_blocks: int) -> Subject:
             "img_ids": torch.rand(image_tokens, 3) * 64,
             "txt_ids": torch.zeros(text_tokens, 3),
         }
-    return Subject(model, {f"Flux, {double_blocks + single_blocks} blocks": lambda model: model(**inputs).sample})
+    workloads = {f"{name}, {quantised}".rstrip(", "): lambda model: model(**inputs).sample}
+    return Subject(model, workloads, folder=None if quantised else folder)

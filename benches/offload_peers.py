@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
 from collections.abc import Callable
 
 import torch
@@ -25,6 +27,15 @@ def with_diffusers(model: nn.Module, room: int) -> nn.Module:
     if hasattr(model, "generate"):
         grouping = {"offload_type": "leaf_level"}
     apply_group_offloading(model, torch.device("cuda"), use_stream=True, record_stream=True, **grouping)
+    return model
+
+
+def with_mmgp(model: nn.Module, room: int) -> nn.Module:
+    from mmgp import offload
+
+    options = {"pinnedMemory": True, "asyncTransfers": True, "quantizeTransformer": False, "verboseLevel": 0}
+    with contextlib.redirect_stdout(sys.stderr):
+        offload.all({"transformer": model}, budgets={"transformer": room >> 20}, **options)
     return model
 
 
@@ -87,5 +98,8 @@ class AimdoStack(nn.Module):
 PEERS: dict[str, Callable[[nn.Module, int], nn.Module]] = {
     "accelerate": with_accelerate,
     "diffusers": with_diffusers,
+    "mmgp": with_mmgp,
     "comfy-aimdo": AimdoStack,
+    # The process has spill on, and the cap.
+    "spill": lambda model, room: model.cuda(),
 }

@@ -65,9 +65,13 @@ def jobs(benchmark: str, options: argparse.Namespace) -> Iterator[Job]:
                 variables = {"PYTORCH_CUDA_ALLOC_CONF": f"backend:{backend}", "LD_PRELOAD": preload}
                 yield Job(column, ["torch_step.py"], variables, f"{backend}, ")
     elif benchmark == "offload":
-        for name in options.contenders or [name for name in offload.CASES_OF if is_installed(name)]:
-            if cases := [case for case in options.cases if case in offload.CASES_OF[name]]:
-                yield Job(name, ["offload.py", name, *cases], ASYNC_BACKEND if name == "comfy-aimdo" else {})
+        special = {"comfy-aimdo": ASYNC_BACKEND, "spill": {"VRAMP_SPILL": "1"}}
+        installed = [name for name in offload.CASES_OF if name == "spill" or is_installed(name)]
+        with tempfile.TemporaryDirectory() as folder:
+            models = {offload.MODELS_VARIABLE: os.environ.get(offload.MODELS_VARIABLE, folder)}
+            for name in options.contenders or installed:
+                if cases := [case for case in options.cases if case in offload.CASES_OF[name]]:
+                    yield Job(name, ["offload.py", name, *cases], models | special.get(name, {}))
     elif benchmark == "sleep":
         native = {"PYTORCH_CUDA_ALLOC_CONF": "backend:native"}
         if is_installed("torch-memory-saver"):

@@ -609,6 +609,10 @@ typedef struct vramp_stats_t {
      * How long the program's work has stood still for them.
      */
     uint64_t stalled_ns;
+    /**
+     * 1 if allocations that do not fit go to host memory, and otherwise 0.
+     */
+    uint64_t can_spill;
 } vramp_stats_t;
 
 /**
@@ -886,6 +890,27 @@ enum vramp_error_t vramp_model_acquire(struct vramp_model_t *model,
                                        const vramp_weight_t *weights,
                                        size_t count,
                                        vramp_stream_t stream);
+
+/**
+ * Stops streaming a weight of which each use reads only this `share`, above 0 and up to 1. It is then resident as a
+ * whole or not at all, and weights with larger shares get spare memory first. Its source must be a copy. A share of
+ * zero makes it stream again, and so does `vramp_model_acquire`.
+ */
+enum vramp_error_t vramp_model_set_share(struct vramp_model_t *model, vramp_weight_t weight, double share);
+
+/**
+ * Like `vramp_model_acquire` for one weight, and gives the address at which kernels read it until its release. If the
+ * weight has a share and is not resident, that is vramp's copy on the host, which they read across the link.
+ */
+enum vramp_error_t vramp_model_acquire_in_place(struct vramp_model_t *model,
+                                                vramp_weight_t weight,
+                                                vramp_stream_t stream,
+                                                vramp_address_t *address);
+
+/**
+ * Gives how many of a weight's bytes are resident now.
+ */
+enum vramp_error_t vramp_model_resident_bytes(struct vramp_model_t *model, vramp_weight_t weight, size_t *bytes);
 
 /**
  * Undoes one acquire of each weight. The work on them need only be queued, on `stream`.

@@ -7,7 +7,7 @@ from ._errors import Error, ErrorCode
 from ._graph import MallocGraph
 from ._host_buffer import HostBuffer
 from ._listener import Drop, Listener, on_drop
-from ._model import FileSource, HostSource, Model, Weight, WeightGroup
+from ._model import FileSource, HostSource, Model, Weight, WeightGroup, WeightReader
 from ._process import init, sleep, stats, trim, version, wake
 from ._pytorch import use_stream_ordered_allocator
 from ._region import PageFlags, Region
@@ -49,6 +49,7 @@ __all__ = [
     "Stats",
     "Weight",
     "WeightGroup",
+    "WeightReader",
     "compare",
     "download",
     "download_to_descriptor",

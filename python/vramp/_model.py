@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable
 from ctypes import c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
 from . import _abi, _stats
@@ -59,22 +60,47 @@ class Weight:
         return view_within(self._model, self.address, self.size, 0, None)
 
 
+_stream_argument = lru_cache(maxsize=64)(c_void_p)
+
+
 class WeightGroup:
     """Weights that are acquired together, in a form that is cheap to acquire again and again."""
 
-    __slots__ = ("_acquire", "_count", "_handle", "_indexes", "_model", "_release")
+    __slots__ = ("_acquire", "_model", "_release")
 
     def __init__(self, model: Model, indexes: list[int]) -> None:
-        self._model, self._handle = model, model._handle
-        self._indexes, self._count = (c_size_t * len(indexes))(*indexes), len(indexes)
-        self._acquire, self._release = library().vramp_model_acquire, library().vramp_model_release
+        step = model._handle, (c_size_t * len(indexes))(*indexes), c_size_t(len(indexes))
+        # Indexing gives a function with no declared types, whose arguments ctypes does not convert again.
+        self._model, self._acquire = model, partial(library()["vramp_model_acquire"], *step)
+        self._release = partial(library()["vramp_model_release"], *step)
 
     def acquire(self, stream: Stream) -> None:
-        if code := self._acquire(self._handle, self._indexes, self._count, stream_handle(stream)):
+        if code := self._acquire(_stream_argument(stream_handle(stream))):
             raise failure(code)
 
     def release(self, stream: Stream) -> None:
-        if code := self._release(self._handle, self._indexes, self._count, stream_handle(stream)):
+        if code := self._release(_stream_argument(stream_handle(stream))):
+            raise failure(code)
+
+
+class WeightReader:
+    """One weight that is acquired in place, in a form that is cheap to acquire again and again."""
+
+    __slots__ = ("_acquire", "_handle", "_index", "_indexes", "_model", "_release")
+
+    def __init__(self, model: Model, index: int) -> None:
+        self._model, self._handle, self._index, self._indexes = model, model._handle, index, (c_size_t * 1)(index)
+        self._acquire, self._release = library().vramp_model_acquire_in_place, library().vramp_model_release
+
+    def acquire(self, stream: Stream) -> int:
+        """Returns the address at which kernels read it until its release."""
+        address = c_uint64()
+        if code := self._acquire(self._handle, self._index, stream_handle(stream), address):
+            raise failure(code)
+        return address.value
+
+    def release(self, stream: Stream) -> None:
+        if code := self._release(self._handle, self._indexes, 1, stream_handle(stream)):
             raise failure(code)
 
 
@@ -204,6 +230,21 @@ class Model(Resource):
 
     def group(self, *weights: Weight) -> WeightGroup:
         return WeightGroup(self, self._indexes(weights))
+
+    def reader(self, weight: Weight) -> WeightReader:
+        return WeightReader(self, *self._indexes([weight]))
+
+    def set_share(self, weight: Weight, share: float) -> None:
+        """Stops streaming a copied weight of which a use reads this share. Its `reader` then reads it where it lies.
+
+        Zero makes it stream again, and so does `acquire`.
+        """
+        check(library().vramp_model_set_share(self._handle, *self._indexes([weight]), float(share)))
+
+    def resident_bytes(self, weight: Weight) -> int:
+        resident = c_size_t()
+        check(library().vramp_model_resident_bytes(self._handle, *self._indexes([weight]), resident))
+        return resident.value
 
     def acquire(self, weights: Iterable[Weight], stream: Stream) -> None:
         """One step: the weights hold their bytes for the work queued on `stream` until they are released."""

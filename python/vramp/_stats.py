@@ -53,6 +53,7 @@ class Stats:
     paged_out_bytes: int
     page_moves: int
     stalled_ns: int
+    can_spill: int
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

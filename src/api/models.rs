@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::limits::{check_reservation, checked_name};
 use super::planning::{ModelHandle, drafting, find, model, not_a_model, review, supply};
 use super::regions::{self, RegionHandle, lock_for_change};
-use super::streaming;
+use super::streaming::{self, Reading};
 use crate::clients::model::{Model, ModelOptions, ModelStats};
 use crate::device::{Devices, Locked, OnStream};
 use crate::driver::{Ordinal, Stream};
@@ -184,8 +184,34 @@ impl Models {
     /// Makes the weights hold their bytes for the work that `stream` gets from now until they are released.
     pub fn acquire(&self, handle: ModelHandle, ids: &[usize], stream: Stream) -> Result<()> {
         self.on_stream(handle, ids, stream.or(Stream::LEGACY), |on| {
-            streaming::acquire(&self.devices.host.transfers, on, handle, ids)
+            streaming::acquire(&self.devices.host.transfers, on, handle, ids, Reading::AtOwnAddresses).map(drop)
         })
+    }
+
+    /// Like `acquire`, and gives the address to read. That is on the host for a weight with a share that is not resident.
+    pub fn acquire_in_place(&self, handle: ModelHandle, id: usize, stream: Stream) -> Result<usize> {
+        self.on_stream(handle, &[id], stream.or(Stream::LEGACY), |mut on| {
+            let own_address = model(&mut on.state, handle)?.address_of(id);
+            let on_host = streaming::acquire(&self.devices.host.transfers, on, handle, &[id], Reading::InPlace)?;
+            Ok(on_host.unwrap_or(own_address))
+        })
+    }
+
+    /// A weight with a share is never streamed. Zero takes the share away.
+    pub fn set_share(&self, handle: ModelHandle, id: usize, share: f64) -> Result<()> {
+        if !(0.0..=1.0).contains(&share) {
+            return Err(ErrorKind::InvalidArgument.because("a share must be from 0 to 1"));
+        }
+        self.with(handle, |state| {
+            let model = model(state, handle)?;
+            model.check(&[id]).and_then(|()| model.set_share(id, (share > 0.0).then_some(share)))
+        })
+    }
+
+    pub fn resident_bytes(&self, handle: ModelHandle, id: usize) -> Result<usize> {
+        let mut state = self.devices.of_handle(handle.0)?.lock();
+        let model = model(&mut state, handle)?;
+        model.check(&[id]).map(|()| model.resident_bytes_of(id))
     }
 
     /// The work on the weights need only be queued, on `stream`.

@@ -19,10 +19,25 @@ const MOST_PREFETCH_PER_CALL: usize = 256 * MIB;
 /// A bulk load maps this much, and copies it while it maps the next.
 const BULK_BATCH: usize = 64 * MIB;
 
-pub(super) fn acquire(transfers: &Transfers, on: OnStream, handle: ModelHandle, ids: &[usize]) -> Result<()> {
+/// How an acquire makes its weights readable.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Reading {
+    AtOwnAddresses,
+    /// For one weight.
+    InPlace,
+}
+
+/// Gives the address of a weight that is to be read across the link.
+pub(super) fn acquire(
+    transfers: &Transfers,
+    on: OnStream,
+    handle: ModelHandle,
+    ids: &[usize],
+    reading: Reading,
+) -> Result<Option<usize>> {
     let OnStream { mut state, lane } = on;
     if ids.is_empty() {
-        return Ok(());
+        return Ok(None);
     }
     if state.residency.is_asleep() {
         return Err(explain(&state, Failure::Asleep, "acquire a weight"));
@@ -30,20 +45,57 @@ pub(super) fn acquire(transfers: &Transfers, on: OnStream, handle: ModelHandle, 
     let StreamKey { context, stream, .. } = *state.residency.timeline.key(lane.queue);
     let is_captured = state.residency.timeline.capture_status(stream) != CaptureStatus::None;
     state.keeping_queue(Some(lane.queue), |state| {
+        if reading == Reading::AtOwnAddresses && !is_captured {
+            let model = model(state, handle)?;
+            ids.iter().try_for_each(|id| model.set_share(*id, None))?;
+        }
         let stale = if is_captured { step_in_capture(state, handle, ids) } else { step(state, handle, ids) }?;
         hold(state, handle, ids)?;
-        let ready = load(transfers, state, handle, &stale, Some(Urgency::Demand), context).and_then(|_| {
+        let mut make_ready = || {
+            load(transfers, state, handle, &stale, Some(Urgency::Demand), context)?;
+            let on_host = match reading {
+                Reading::InPlace => find_on_host(transfers, state, handle, ids[0], context)?,
+                _ => None,
+            };
             let (residency, model) = find(state, handle)?;
-            let copy = model.pending_copy(residency, ids);
-            let unordered = copy.filter(|copy| is_captured || !model.follow(residency, stream, lane.queue, *copy));
-            wait(state, &unordered.into_iter().collect())
-        });
-        // The prefetch comes first, so that the link has work while the host waits for a file's copy.
-        ready
-            .and_then(|()| if is_captured { Ok(()) } else { prefetch(transfers, state, handle, context) })
-            .and_then(|()| verify_loads(state, handle, ids))
-            .or_else(|error| let_go(state, handle, ids).and(Err(error)))
+            if let Some(copy) = model.pending_copy(residency, ids).filter(|_| on_host.is_none())
+                && (is_captured || !model.follow(residency, stream, lane.queue, copy))
+            {
+                wait(state, &[copy].into_iter().collect())?;
+            }
+            // The prefetch comes first, so that the link has work while the host waits for a file's copy.
+            if !is_captured {
+                prefetch(transfers, state, handle, context)?;
+            }
+            verify_loads(state, handle, ids).map(|()| on_host)
+        };
+        make_ready().or_else(|error| let_go(state, handle, ids).and(Err(error)))
     })
+}
+
+/// Where kernels can read a held weight across the link. `None` once it has been loaded at its own address.
+fn find_on_host(
+    transfers: &Transfers,
+    state: &mut Locked,
+    handle: ModelHandle,
+    id: usize,
+    context: Context,
+) -> Result<Option<usize>> {
+    let holder = model(state, handle)?;
+    if !holder.is_loaded(id) && holder.is_planned_whole(id) {
+        load(transfers, state, handle, &[id], None, context)?;
+    }
+    if model(state, handle)?.is_loaded(id) {
+        return Ok(None);
+    }
+    let source = model(state, handle)?.source_of(id);
+    let address = state.unlocked(|| transfers.address_on_device(context, &source));
+    if address.is_none() {
+        // It cannot be page-locked, so it streams.
+        model(state, handle)?.set_share(id, None)?;
+        load(transfers, state, handle, &[id], Some(Urgency::Demand), context)?;
+    }
+    Ok(address)
 }
 
 pub(super) fn release(transfers: &Transfers, on: OnStream, handle: ModelHandle, ids: &[usize]) -> Result<()> {
@@ -166,7 +218,10 @@ fn step(state: &mut Locked, handle: ModelHandle, ids: &[usize]) -> Result<Vec<us
 
 fn step_in_capture(state: &mut Locked, handle: ModelHandle, ids: &[usize]) -> Result<Vec<usize>> {
     let advice = "a CUDA graph cannot stream weights: acquire them before the capture, and hold them while it lives";
-    model(state, handle)?.are_held(ids).then(Vec::new).ok_or_else(|| ErrorKind::Unsupported.because(advice))
+    let model = model(state, handle)?;
+    (model.are_held(ids) && ids.iter().all(|id| model.is_loaded(*id)))
+        .then(Vec::new)
+        .ok_or_else(|| ErrorKind::Unsupported.because(advice))
 }
 
 /// A queued copy reads the page cache when it runs, so only a check after that shows that it read the right bytes.

@@ -271,6 +271,48 @@ pub unsafe extern "C" fn vramp_model_acquire(
     })
 }
 
+/// Stops streaming a weight of which each use reads only this `share`, above 0 and up to 1. It is then resident as a
+/// whole or not at all, and weights with larger shares get spare memory first. Its source must be a copy. A share of
+/// zero makes it stream again, and so does `vramp_model_acquire`.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_model_set_share(
+    model: *mut vramp_model_t,
+    weight: vramp_weight_t,
+    share: f64,
+) -> vramp_error_t {
+    guarded(|process| process.models.set_share(handle(model), weight, share))
+}
+
+/// Like `vramp_model_acquire` for one weight, and gives the address at which kernels read it until its release. If the
+/// weight has a share and is not resident, that is vramp's copy on the host, which they read across the link.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vramp_model_acquire_in_place(
+    model: *mut vramp_model_t,
+    weight: vramp_weight_t,
+    stream: vramp_stream_t,
+    address: *mut vramp_address_t,
+) -> vramp_error_t {
+    guarded(|process| {
+        // SAFETY: the pointer is valid or null.
+        let out = unsafe { required(address, "address") }?;
+        process.models.acquire_in_place(handle(model), weight, to_stream(stream)).map(|at| _ = out.write(at as u64))
+    })
+}
+
+/// Gives how many of a weight's bytes are resident now.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vramp_model_resident_bytes(
+    model: *mut vramp_model_t,
+    weight: vramp_weight_t,
+    bytes: *mut usize,
+) -> vramp_error_t {
+    guarded(|process| {
+        // SAFETY: the pointer is valid or null.
+        let out = unsafe { required(bytes, "bytes") }?;
+        process.models.resident_bytes(handle(model), weight).map(|resident| _ = out.write(resident))
+    })
+}
+
 /// Undoes one acquire of each weight. The work on them need only be queued, on `stream`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vramp_model_release(

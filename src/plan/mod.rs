@@ -22,6 +22,7 @@ mod slots;
 mod tests;
 mod timings;
 mod validate;
+mod whole;
 
 pub use cache::PlanCache;
 pub use history::History;
@@ -30,3 +31,4 @@ pub use order::Order;
 pub use outcome::{Estimate, Placement, Plan, TooSmall};
 pub use planner::{plan, seconds};
 pub use problem::{Problem, SourceKind, Weight};
+pub use whole::with_whole_weights;

@@ -44,6 +44,8 @@ pub struct Plan {
     pub ring_pages: usize,
     /// Exclusive step indexes, ascending; the last is the order's length. A segment may have nothing to load.
     pub segment_ends: Vec<usize>,
+    /// What `with_whole_weights` had no room for.
+    pub pages_left_out: usize,
     pub estimate: Estimate,
 }
 
@@ -54,6 +56,11 @@ impl Plan {
 
     pub fn used_pages(&self) -> usize {
         self.pages.iter().filter(|&&placement| placement != Placement::Unused).count()
+    }
+
+    /// Whether a larger budget would keep more on the device.
+    pub fn is_partial(&self) -> bool {
+        self.ring_pages + self.pages_left_out > 0
     }
 
     /// The steps of each segment.

@@ -41,6 +41,7 @@ impl Process {
             frees: calls.frees,
             refusals: calls.refusals,
             spills: calls.spills,
+            can_spill: state.residency.paging.is_on.into(),
             faults: tables.regions.faults,
             misses: tables.regions.misses,
             spilled_bytes: blocks.spilled_bytes(&state.residency),

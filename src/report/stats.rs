@@ -85,6 +85,9 @@ pub struct DeviceStats {
     /// How long the program's work has stood still for them.
     #[serde(default)]
     pub stalled_ns: u64,
+    /// 1 if allocations that do not fit go to host memory, and otherwise 0.
+    #[serde(default)]
+    pub can_spill: u64,
 }
 
 /// The figures that the table of extents gives.

@@ -118,6 +118,10 @@ impl Source {
         self.file().is_some()
     }
 
+    pub fn is_own_copy(&self) -> bool {
+        matches!(self.origin.store, Content::Own(..))
+    }
+
     /// Whether copies from it are truly asynchronous now.
     pub fn is_locked(&self) -> bool {
         self.pieces().iter().all(|piece| piece.is_locked(&self.offsets))

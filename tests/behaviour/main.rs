@@ -10,6 +10,7 @@ mod driver_faults;
 mod graph;
 mod heap;
 mod host_budget;
+mod in_place;
 mod listeners;
 mod models;
 mod page_out;

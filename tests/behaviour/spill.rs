@@ -134,3 +134,17 @@ fn little_of_what_was_spilled_stays_once_it_is_freed() {
         assert!(gpu.books().host_bytes <= GIB + 256 * MIB, "{:?}", gpu.books());
     });
 }
+
+#[test]
+fn a_model_gets_its_ring_on_a_device_that_spilled_blocks_have_filled() {
+    spilling(128 * MIB).run(|gpu| {
+        let network = Network::new(gpu, None, &[8 * MIB; 12]);
+        network.passes(2);
+        let blocks: Vec<_> = (0..32).map(|_| gpu.alloc_plain(8 * MIB)).collect();
+        assert!(gpu.books().spilled_bytes > 0);
+        assert!(network.passes(3).ring_bytes >= 8 * MIB, "{:?}", network.stats());
+        blocks.iter().for_each(|block| gpu.check(*block, gpu.stream));
+        gpu.verify();
+        gpu.assert_books_balance();
+    });
+}

@@ -21,10 +21,13 @@ PROCESSES = [
         "cuda_graphs",
     ],
     ["generating_while_the_cache_grows"],
-    ["compiled"],
+    ["compiled", "compiled_training"],
+    ["compiled_to_reduce_overhead"],
+    ["generating_with_a_static_cache"],
+    ["a_weight_larger_than_the_cap", "a_weight_that_fits_only_without_the_activations", "triton_kernels"],
     ["merging_an_adapter", "memory_that_pytorch_only_caches"],
     ["threads_with_a_stream_each"],
-    ["a_published_checkpoint_under_half_its_size"],
+    ["a_published_checkpoint_under_half_its_size", "a_published_checkpoint_in_nf4"],
 ]
 SUITES = sorted(path.name for path in (ROOT / "tests" / "torch").glob("test_offload_*.py"))
 VARIABLES = {
@@ -64,3 +67,8 @@ def test_the_cpu_suite_passes_on_the_gpu(started, suite):
 def test_threads_share_a_model_with_the_stream_ordered_allocator():
     check, backend = "threads_with_a_stream_each", {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
     assert result(program("torch_offload", check), **VARIABLES, **backend) == {check: None}
+
+
+def test_fine_tuning_goes_through_spill():
+    check = "fine_tuning_with_spill"
+    assert result(program("torch_offload", check), **VARIABLES, VRAMP_SPILL=1) == {check: None}

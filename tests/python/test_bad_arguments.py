@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import re
 from ctypes import c_size_t, c_uint8, c_uint64, c_void_p, sizeof
 from operator import attrgetter
@@ -96,6 +97,7 @@ WEIGHT_SIZE = parameter(MIB, INVALID_ARGUMENT=[0, HUGE], OUT_OF_ADDRESSES=[SIZE 
 WEIGHT_OFFSET = parameter(_abi.ANY_OFFSET, INVALID_ARGUMENT=[0, SIZE, HUGE - 1], OK=[4 * MIB + 1])
 # A model has two weights, and the first is acquired.
 WEIGHTS = parameter((c_size_t * 1)(0), INVALID_ARGUMENT=[None, (c_size_t * 1)(2), (c_size_t * 1)(HUGE)])
+WEIGHT = parameter(1, INVALID_ARGUMENT=[2, HUGE], OK=[0])
 STEP = {"model": MODEL, "weights": WEIGHTS, "count": parameter(1, LIMIT_EXCEEDED=[HUGE], OK=[0]), "stream": STREAM}
 BUDGET = parameter(0, OUT_OF_MEMORY=[1], OK=[SIZE, HUGE])
 FIGURE = parameter(0.0, INVALID_ARGUMENT=[-1.0, float("nan"), float("inf")], OK=[1e-300, 1e300])
@@ -251,7 +253,7 @@ CASES = {
     "vramp_model_undeclare": {"model": MODEL, "weight": parameter(1, INVALID_ARGUMENT=[0, 2, HUGE])},
     "vramp_model_read": {
         "model": MODEL,
-        "weight": parameter(1, INVALID_ARGUMENT=[2, HUGE], OK=[0]),
+        "weight": WEIGHT,
         "offset": parameter(0, INVALID_ARGUMENT=[MIB, HUGE]),
         "size": parameter(4, INVALID_ARGUMENT=[HUGE], OK=[0]),
         "to": required(c_uint8),
@@ -275,6 +277,14 @@ CASES = {
     "vramp_model_load": {"model": MODEL, "most_bytes": ANY_AMOUNT, "remaining": optional(c_size_t)},
     "vramp_model_acquire": STEP,
     "vramp_model_release": STEP,
+    "vramp_model_set_share": {
+        "model": MODEL,
+        "weight": WEIGHT,
+        # Its source is not a copy.
+        "share": parameter(0.0, INVALID_ARGUMENT=[-0.5, 1.5, math.nan], UNSUPPORTED=[0.5]),
+    },
+    "vramp_model_acquire_in_place": {"model": MODEL, "weight": WEIGHT, "stream": STREAM, "address": required(c_uint64)},
+    "vramp_model_resident_bytes": {"model": MODEL, "weight": WEIGHT, "bytes": required(c_size_t)},
     "vramp_model_stats": {"model": MODEL, "stats": statistics(vramp.ModelStats)},
     "vramp_version": {},
     "vramp_last_error": {},

@@ -15,24 +15,28 @@ def tensor_at(weight):
     return torch.frombuffer((ctypes.c_uint8 * weight.size).from_address(weight.address), dtype=torch.uint8)
 
 
-class WaitingGroup:
+class Waiting:
     """A CPU operation does not queue behind the copies on a stream, so each acquire waits for them."""
 
-    def __init__(self, group, cuda):
-        self.group, self.cuda, self.context = group, cuda, cuda.cuDevicePrimaryCtxRetain(0)
+    def __init__(self, acquirer, cuda):
+        self.acquirer, self.cuda, self.context = acquirer, cuda, cuda.cuDevicePrimaryCtxRetain(0)
 
     def acquire(self, stream):
-        self.group.acquire(stream)
+        address = self.acquirer.acquire(stream)
         self.cuda.cuCtxSetCurrent(self.context)
         self.cuda.cuStreamSynchronize(stream)
+        return address
 
     def release(self, stream):
-        self.group.release(stream)
+        self.acquirer.release(stream)
 
 
 class WaitingStore(vramp.Model):
     def group(self, *weights):
-        return WaitingGroup(super().group(*weights), self.cuda)
+        return Waiting(super().group(*weights), self.cuda)
+
+    def reader(self, weight):
+        return Waiting(super().reader(weight), self.cuda)
 
 
 class SimulatedBackend(_backend.Backend):
@@ -54,29 +58,33 @@ class SimulatedBackend(_backend.Backend):
 
 
 class Window:
-    """Shows a weight's bytes only while it is held, and garbage otherwise."""
+    """Shows a weight's bytes only while it is held at its own address, and garbage otherwise."""
 
     def __init__(self, weight):
-        self.behind, self.holds = tensor_at(weight), 0
-        self.shown = torch.full_like(self.behind, GARBAGE)
+        self.address, self.behind, self.holds = weight.address, tensor_at(weight), 0
+        self.shown, self.is_open = torch.full_like(self.behind, GARBAGE), False
 
 
-class StrictGroup:
-    def __init__(self, group, windows):
-        self.group, self.windows = group, windows
+class Strict:
+    def __init__(self, acquirer, windows):
+        self.acquirer, self.windows = acquirer, windows
 
     def acquire(self, stream):
-        self.group.acquire(stream)
+        address = self.acquirer.acquire(stream)
         for window in self.windows:
             window.holds += 1
-            window.shown.copy_(window.behind)
+            if address in (None, window.address) and not window.is_open:
+                window.shown.copy_(window.behind)
+                window.is_open = True
+        return address
 
     def release(self, stream):
-        self.group.release(stream)
+        self.acquirer.release(stream)
         for window in self.windows:
             window.holds -= 1
             if not window.holds:
                 window.shown.fill_(GARBAGE)
+                window.is_open = False
 
 
 class StrictStore(WaitingStore):
@@ -91,7 +99,10 @@ class StrictStore(WaitingStore):
         return weight
 
     def group(self, *weights):
-        return StrictGroup(super().group(*weights), [self.windows[weight.index] for weight in weights])
+        return Strict(super().group(*weights), [self.windows[weight.index] for weight in weights])
+
+    def reader(self, weight):
+        return Strict(super().reader(weight), [self.windows[weight.index]])
 
 
 class StrictBackend(SimulatedBackend):

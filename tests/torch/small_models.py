@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from support import raises
+from support import raises, required
 from torch import nn
 
 import vramp.torch
@@ -35,6 +35,23 @@ class Mixed(nn.Module):
         return self.head(self.norm(self.conv(x.mT).mT))
 
 
+def small_llama(**options):
+    transformers = required("transformers")
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_attention_heads=4, **options)).eval()
+
+
+def logits(model, prompt, **options):
+    options |= {"min_new_tokens": 6, "max_new_tokens": 6, "attention_mask": torch.ones_like(prompt)}
+    output = model.generate(prompt, do_sample=False, output_logits=True, return_dict_in_generate=True, **options)
+    return torch.stack(output.logits)
+
+
+def places(model):
+    return {tensor.name: tensor.place for tensor in vramp.torch.stats(model).tensors}
+
+
 def tokens(device, length=7):
     return torch.randint(VOCABULARY, (3, length), device=device)
 
@@ -58,7 +75,7 @@ def same_state(left, right):
 
 
 def is_streamed(tensor):
-    return type(tensor).__name__ == "GuardedTensor"
+    return any(kind.__name__ == "GuardedTensor" for kind in type(tensor).__mro__)
 
 
 def fingerprint(model):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from small_models import WIDTH, Mixed, is_streamed, offload, pair, same, same_state, stack, tokens
+from small_models import WIDTH, Mixed, is_streamed, offload, pair, places, same, same_state, stack, tokens
 from support import raises
 from torch import nn
 
@@ -27,11 +27,12 @@ def test_converting_declares_each_weight_anew(device, mode):
     assert model.head.weight is model.embed.weight and is_streamed(model.head.weight)
 
 
-def test_a_weight_that_outgrows_the_budget_stays_on_the_gpu_until_it_shrinks(device):
+def test_a_weight_that_outgrows_the_budget_is_read_from_the_host(device):
     model, resident = vramp.torch.offload(stack(), budget="6M"), stack()
-    for dtype, declared in ((torch.float64, 0), (torch.float32, 24 << 20)):
+    for dtype, declared in ((torch.float64, 48 << 20), (torch.float32, 24 << 20)):
         x = torch.ones(1, 1024, dtype=dtype, device=device)
         assert same(model.to(dtype)(x), resident.to(device, dtype)(x)) and declared_bytes(model) == declared
+        assert (places(model)["0.weight"] == "on the host") == (dtype == torch.float64)
 
 
 def test_another_layout_and_gradients_follow_a_conversion(device):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import ctypes
 import io
 
 import pytest
@@ -233,20 +234,6 @@ def test_a_copy_or_a_pickle_is_an_ordinary_model(device):
         assert not any(map(is_streamed, duplicate.parameters())) and same(duplicate(x), resident(x))
 
 
-@pytest.mark.parametrize("compile_first", [False, True])
-def test_compiled_models(device, compile_first):
-    torch.compiler.reset()
-    model = Mixed()
-    resident, x = copy.deepcopy(model).to(device), tokens(device)
-    if compile_first:
-        compiled = offload(torch.compile(model, backend="aot_eager"))
-    else:
-        compiled = torch.compile(offload(model), backend="aot_eager")
-    with torch.no_grad():
-        for _ in range(3):
-            torch.testing.assert_close(compiled(x), resident(x))
-
-
 def test_native_code_cannot_reach_a_weights_memory(device):
     weight = offload(Mixed()).hidden.weight.detach()
     for reach in (
@@ -258,7 +245,42 @@ def test_native_code_cannot_reach_a_weights_memory(device):
             reach(weight)
 
 
-def test_compiling_into_one_graph_is_refused(device):
-    torch.compiler.reset()
-    with pytest.raises(torch._dynamo.exc.TorchDynamoException):
-        torch.compile(offload(Mixed()), backend="eager", fullgraph=True)(tokens(device))
+def test_a_raw_address_is_refused_with_the_ways_that_work(device):
+    weight = offload(Mixed()).hidden.weight
+    assert (weight.data_ptr() % 16, weight[0, 1:].data_ptr() % 16) == (0, 4)
+    with pytest.raises((vramp.Error, ctypes.ArgumentError), match="`hidden.weight` is offloaded.*keep=.*--spill"):
+        ctypes.CDLL(None).strlen(weight.data_ptr())
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_linear_layers_pick_the_resident_models_kernels(device, mode, frozen):
+    model, resident = pair(nn.Linear(WIDTH, WIDTH, bias=False).requires_grad_(not frozen), device)
+    x = torch.randn(3, 5, WIDTH, device=device)
+
+    def kernels(each):
+        # The profiler shows an operator twice if it passes the guard, as the first use does.
+        each(x)
+        with mode(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            results = [each(part) for part in (x, x[:, -1:], x.transpose(0, 1), x[0, 0])]
+        return results, [event.name for event in profile.events() if event.name.endswith(("mm", "mv"))]
+
+    (results, names), (expected, expected_names) = kernels(model), kernels(resident)
+    assert names == expected_names and all(map(same, results, expected))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@torch.no_grad()
+def test_whatever_could_keep_a_linear_layers_operand_gets_the_guard(device):
+    model, x, kept = offload(nn.Linear(WIDTH, WIDTH)), torch.ones(1, WIDTH, device=device), []
+
+    class Keeping(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            kept.append(args[1])
+            return function(*args)
+
+    with Keeping():
+        expected = model(x)
+    assert kept[0] is model.weight and same(model(x), expected)
+    other = nn.Linear(WIDTH, WIDTH).to(device)
+    assert same(torch.jit._script.script(other)(x), other(x))

@@ -84,15 +84,16 @@ def cap_to_spare(size):
     vramp.init(max_vram=vramp.stats().held_bytes + size)
 
 
-def test_an_operation_on_more_than_fits_names_a_weight_and_one_on_a_list_takes_turns(device):
-    model, result = vramp.torch.offload(stack(), budget="8M"), torch.ones(8 * MIB, device=device)
-    weights = [layer.weight.detach() for layer in model]
-    expected = torch.stack(torch._foreach_norm([layer.weight.detach().to(device) for layer in stack()]))
+def test_an_operation_on_more_than_fits_reads_from_the_host_and_one_on_a_list_takes_turns(device):
+    model, result = vramp.torch.offload(stack(), budget="8M"), torch.ones(6 * MIB, device=device)
+    weights, originals = ([layer.weight.detach() for layer in each] for each in (model, stack()))
+    expected = torch.stack(torch._foreach_norm([weight.to(device) for weight in originals]))
     cap_to_spare(4 * MIB)
-    with raises("OUT_OF_MEMORY", r"`\d.weight`"):
-        torch.cat([weight.view(-1) for weight in weights], out=result[: sum(map(torch.numel, weights))])
-    assert_nothing_is_held(model)
     assert same(torch.stack(torch._foreach_norm(weights)), expected)
+    assert {tensor.place for tensor in vramp.torch.stats(model).tensors} == {"stays", "streams"}
+    torch.cat([weight.view(-1) for weight in weights], out=result)
+    assert same(result, torch.cat(originals).view(-1))
+    assert_nothing_is_held(model)
 
 
 def test_threads_take_turns_when_their_weights_do_not_fit_together(lean_device):

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from small_models import is_streamed, offload, pair, same, same_state, tokens
+from small_models import is_streamed, logits, offload, pair, same, same_state, small_llama, tokens
 from support import required
 
 import vramp.torch
@@ -12,16 +12,7 @@ import vramp.torch
 
 @pytest.fixture(params=[False, True], ids=["untied", "tied"])
 def llama(request):
-    transformers = required("transformers")
-    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
-    config = transformers.LlamaConfig(**sizes, num_attention_heads=4, tie_word_embeddings=request.param)
-    return transformers.LlamaForCausalLM(config).eval()
-
-
-def logits(model, prompt):
-    lengths = {"min_new_tokens": 6, "max_new_tokens": 6}
-    output = model.generate(prompt, do_sample=False, output_logits=True, return_dict_in_generate=True, **lengths)
-    return torch.stack(output.logits)
+    return small_llama(tie_word_embeddings=request.param)
 
 
 def test_generating_from_a_saved_folder_and_saving_again(device, savable, llama, tmp_path):
@@ -34,6 +25,18 @@ def test_generating_from_a_saved_folder_and_saving_again(device, savable, llama,
     assert same(logits(model.to(device), prompt), logits(llama.to(device), prompt))
     model.save_pretrained(tmp_path / "out")
     assert same_state(type(llama).from_pretrained(tmp_path / "out").state_dict(), llama.state_dict())
+
+
+@pytest.mark.parametrize("elsewhere", ["cpu", "disk"])
+def test_a_model_that_accelerate_dispatched_is_taken_over(device, llama, tmp_path, elsewhere):
+    accelerate, prompt = required("accelerate"), tokens(device)
+    expected, count = logits(copy.deepcopy(llama).to(device), prompt), len(list(llama.parameters()))
+    if elsewhere == "cpu":
+        accelerate.cpu_offload(llama, device)
+    else:
+        accelerate.disk_offload(llama, tmp_path, device)
+    assert llama.lm_head.weight.is_meta and same(logits(offload(llama), prompt), expected)
+    assert is_streamed(llama.lm_head.weight) and len(list(llama.parameters())) == count
 
 
 @pytest.mark.parametrize("adapter_first", [False, True])

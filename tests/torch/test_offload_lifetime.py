@@ -99,13 +99,18 @@ def test_a_budget_means_the_same_to_estimate_as_to_offload(device):
 
 
 class Packed(nn.Parameter):
-    pass
+    """It could keep its bytes anywhere."""
+
+    @classmethod
+    def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
+        with torch._C._DisableTorchDispatch():
+            return operator(*args, **kwargs or {})
 
 
 @pytest.mark.parametrize(
     "extra, options, code, message",
     [
-        (lambda: nn.ParameterList([Packed(torch.ones(4))]), {}, "UNSUPPORTED", "extra.0` is a Packed"),
+        (lambda: nn.ParameterList([Packed(torch.ones(4))]), {}, "UNSUPPORTED", "extra.0` is .* a Packed that hides"),
         (lambda: nn.ParameterList([torch.eye(4).to_sparse()]), {}, "UNSUPPORTED", "sparse"),
         (lambda: nn.LazyLinear(4), {}, "UNSUPPORTED", "UninitializedParameter"),
         (
@@ -130,10 +135,15 @@ def test_a_refusal_leaves_the_model_as_it_was(device, extra, options, code, mess
     assert same(model.hidden.weight, values)
 
 
-def test_one_bad_component_leaves_a_whole_pipeline_as_it_was(device):
+def test_one_bad_component_leaves_a_whole_pipeline_as_it_was(device, monkeypatch):
     small, large = stack(width=512), stack(width=2048, layers=1)
-    before, books = fingerprint(small), vramp.stats()
-    with raises("OUT_OF_MEMORY"):
+    before, books, declare = fingerprint(small), vramp.stats(), vramp.Model.declare
+
+    def declare_small(store, size, source):
+        return declare(store, size if size < large[0].weight.nbytes else 0, source)
+
+    monkeypatch.setattr(vramp.Model, "declare", declare_small)
+    with raises("INVALID_ARGUMENT"):
         offload(SimpleNamespace(components={"small": small, "large": large}), budget="4M")
     assert fingerprint(small) == before and same_state(small.state_dict(), stack(width=512).state_dict())
     assert not any(map(is_streamed, small.parameters())) and vramp.stats().weight_bytes == books.weight_bytes

@@ -10,13 +10,25 @@ from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, TypeVar
 
+from ._report import OffloadStats, Placement
+
 if TYPE_CHECKING:
     import torch
 
-    from .. import Estimate, ModelStats
+    from .. import Estimate
     from .._arguments import Size
 
-__all__ = ["estimate", "held", "meta_parameters", "offload", "restore", "set_budget", "stats"]
+__all__ = [
+    "OffloadStats",
+    "Placement",
+    "estimate",
+    "held",
+    "meta_parameters",
+    "offload",
+    "restore",
+    "set_budget",
+    "stats",
+]
 
 ModelOrPipeline = TypeVar("ModelOrPipeline")
 _SMALLEST_STREAMED = 128 << 10
@@ -79,18 +91,18 @@ def estimate(
     return _offload.estimate(model, Options(weights, rename, keep, smallest_streamed), device, budget, compute_seconds)
 
 
-def stats(model: torch.nn.Module) -> ModelStats:
-    """The figures of an offloaded model's streamed parameters."""
-    from ._offloaded import store_of
+def stats(model: torch.nn.Module) -> OffloadStats:
+    """An offloaded model's figures. Print them to see what stays on the GPU, what streams, and why."""
+    from . import _offloaded
 
-    return store_of(model).stats()
+    return _offloaded.stats(model)
 
 
 def set_budget(model: torch.nn.Module, budget: Size | None) -> None:
     """Changes an offloaded model's budget. `None` is whatever the cap leaves."""
-    from ._offloaded import store_of
+    from . import _offloaded
 
-    store_of(model).set_budget(budget)
+    _offloaded.set_budget(model, budget)
 
 
 def held(model: torch.nn.Module) -> AbstractContextManager[None]:

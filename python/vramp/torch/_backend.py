@@ -41,6 +41,10 @@ class Backend:
         with torch.cuda.device(self.device):
             return torch.as_tensor(weight.view(), device=self.device).untyped_storage()
 
+    def storage_at(self, address: int, size: int) -> torch.UntypedStorage:
+        """Over memory that kernels can read, wherever it lies."""
+        return torch._C._construct_storage_from_data_pointer(address, self.device, size)
+
     def stats(self) -> Stats:
         return stats(self.device.index)
 

@@ -21,7 +21,8 @@ def explained(error: Error, subject: str) -> Error:
 
 
 def no_address(name: str) -> str:
-    return f"`{name}` is offloaded, so it has no lasting address; pass a `clone()`, or name it in `keep=`"
+    advice = "pass a `clone()`, name it in `keep=`, or run the program with `vramp run --spill` in place of `offload`"
+    return f"`{name}` is offloaded, so it has no lasting address; {advice}"
 
 
 def listed(names: Sequence[str]) -> str:

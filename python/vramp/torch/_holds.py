@@ -10,7 +10,7 @@ from typing import Protocol, TypeVar
 
 import torch
 
-from .. import Error, ErrorCode
+from .. import Error, ErrorCode, WeightGroup
 from ._backend import Backend
 
 Result = TypeVar("Result")
@@ -21,11 +21,17 @@ LONGEST_WAIT_SECONDS = 10
 class Holdable(Protocol):
     backend: Backend
 
-    def acquire(self, stream: int) -> None: ...
+    def acquire(self, stream: int) -> torch.UntypedStorage: ...
+
+    def stop_streaming(self) -> bool: ...
 
     def release(self, stream: int) -> None: ...
 
     def release_wholly(self) -> None: ...
+
+
+Held = TypeVar("Held", bound=Holdable)
+Run = Callable[[dict[Held, torch.UntypedStorage]], Result]
 
 
 class _Hold:
@@ -45,22 +51,35 @@ changes = threading.RLock()
 _listed: dict[_Hold, None] = {}
 
 
-def holding(weights: Sequence[Holdable], run: Callable[[], Result], *, may_repeat: bool) -> Result:
-    """If memory runs out it tries again alone, as long as `run` has not started or `may_repeat`."""
+def holding(weights: Sequence[Held], run: Run[Held, Result], *, may_repeat: bool) -> Result:
+    """Gives `run` each weight's storage.
+
+    If memory runs out it tries again alone, and then with no weight streamed, as long as `run` has not started or
+    `may_repeat`.
+    """
     try:
         return _hold(weights, run)
     except RuntimeError as error:
-        if isinstance(error, Error):
-            is_short = error.code == ErrorCode.OUT_OF_MEMORY
-        else:
-            # cuBLAS and cuDNN allocate for each new thread, and have a status of their own for failing to.
-            is_short = may_repeat and (isinstance(error, torch.OutOfMemoryError) or "_ALLOC_FAILED" in str(error))
-        # PyTorch's cache cannot be emptied during a capture.
-        if not is_short or any(weight.backend.is_capturing() for weight in weights):
+        if not _is_worth_repeating(error, weights, may_repeat):
             raise
     with changes:
         _make_room()
+        try:
+            return _hold(weights, run)
+        except RuntimeError as error:
+            if not (_is_worth_repeating(error, weights, may_repeat) and sum(each.stop_streaming() for each in weights)):
+                raise
         return _hold(weights, run)
+
+
+def _is_worth_repeating(error: RuntimeError, weights: Sequence[Holdable], may_repeat: bool) -> bool:
+    if isinstance(error, Error):
+        is_short = error.code == ErrorCode.OUT_OF_MEMORY
+    else:
+        # cuBLAS and cuDNN allocate for each new thread, and have a status of their own for failing to.
+        is_short = may_repeat and (isinstance(error, torch.OutOfMemoryError) or "_ALLOC_FAILED" in str(error))
+    # PyTorch's cache cannot be emptied during a capture.
+    return is_short and not any(weight.backend.is_capturing() for weight in weights)
 
 
 def _make_room() -> None:
@@ -69,8 +88,8 @@ def _make_room() -> None:
     torch.cuda.empty_cache()
 
 
-def _hold(weights: Sequence[Holdable], run: Callable[[], Result]) -> Result:
-    hold, acquired = _Hold(weights, lasting=False), []
+def _hold(weights: Sequence[Held], run: Run[Held, Result]) -> Result:
+    hold, acquired, storages = _Hold(weights, False), [], {}
     try:
         with hold.in_use:
             _list(hold)
@@ -78,10 +97,10 @@ def _hold(weights: Sequence[Holdable], run: Callable[[], Result]) -> Result:
             try:
                 for weight in weights:
                     stream = weight.backend.stream()
-                    weight.acquire(stream)
+                    storages[weight] = weight.acquire(stream)
                     acquired.append((weight, stream))
                 is_settled = True
-                return run()
+                return run(storages)
             except Error:
                 is_settled = True
                 raise
@@ -90,6 +109,25 @@ def _hold(weights: Sequence[Holdable], run: Callable[[], Result]) -> Result:
                     weight.release(stream)
                 if is_settled:
                     _listed.pop(hold, None)
+    finally:
+        if hold in _listed:
+            clear_abandoned()
+
+
+def holding_one(weight: Holdable, group: WeightGroup | None, function: Callable[..., Result], *args: object) -> Result:
+    """`_hold` with the fewest steps, for a weight that is used at its declared addresses."""
+    hold = _Hold((weight,), False)
+    try:
+        with hold.in_use:
+            _list(hold)
+            if group is None:
+                raise RuntimeError("the weight has left its store")
+            group.acquire(stream := weight.backend.stream())
+            try:
+                return function(*args)
+            finally:
+                group.release(stream)
+                del _listed[hold]
     finally:
         if hold in _listed:
             clear_abandoned()

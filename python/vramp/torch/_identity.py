@@ -5,12 +5,13 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
 
 # They belong to what a tensor is. Any other attribute is the program's, and stays with the object.
-OWN_ATTRIBUTES = ("_weight", "_unguarded", "_is_param")
+OWN_ATTRIBUTES = ("_weight", "_ticket", "_unguarded", "_operand", "_is_param")
 
 
 def at_once(*steps: Callable[[], object]) -> None:
@@ -18,9 +19,19 @@ def at_once(*steps: Callable[[], object]) -> None:
     list(map(operator.methodcaller("__call__"), steps))
 
 
+def attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(tensor).items() if name not in OWN_ATTRIBUTES}
+
+
+def plain_class_of(tensor: torch.Tensor) -> type[torch.Tensor]:
+    """The class that it would have without a guard."""
+    usual = nn.Parameter if isinstance(tensor, nn.Parameter) else torch.Tensor
+    return getattr(type(tensor), "_plain_class", usual if "_weight" in vars(tensor) else type(tensor))  # type: ignore[no-any-return]
+
+
 def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
     """Like `torch.utils.swap_tensors`, which refuses a tensor that a view, a graph or a weak reference has seen."""
-    kept = {name: value for name, value in vars(tensor).items() if name not in OWN_ATTRIBUTES}
+    kept = attributes_of(tensor)
     # The same tables, so that the hooks' handles still remove them.
     hooks = {name: getattr(tensor, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
     at_once(
@@ -35,10 +46,9 @@ def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
 
 def become_plain(tensor: torch.Tensor, values: torch.Tensor) -> None:
     """As assigning `.data` does to a plain tensor, which keeps its gradient whatever the new device, type and shape."""
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), torch._C.DisableTorchFunctionSubclass():
         stand_in = torch.empty((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
-        is_parameter = isinstance(tensor, nn.Parameter)
-        plain = nn.Parameter(stand_in, tensor.requires_grad) if is_parameter else stand_in.detach()
-        plain.requires_grad, plain.grad = tensor.requires_grad, tensor.grad
+        plain = torch.Tensor._make_subclass(plain_class_of(tensor), stand_in, tensor.requires_grad)
+        plain.grad = tensor.grad
         plain.data = values
     become(tensor, plain)

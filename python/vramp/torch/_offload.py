@@ -12,12 +12,13 @@ from torch import nn
 
 from .. import Estimate, FileSource, HostSource, Model
 from .._arguments import Size, invalid
-from . import _backend, _host, _loans, _offloaded, _progress, _targets
+from . import _accelerate, _backend, _host, _linear, _loans, _offloaded, _progress, _targets, _training, _triton
 from ._errors import listed
 from ._guard import GuardedTensor
 from ._identity import become
 from ._matching import generation_settings
-from ._members import Member
+from ._members import Member, guards_in
+from ._pieces import convert_pieces, has_pieces, is_wrapper
 from ._selection import Options, select, streamed_bytes
 from ._weight import StreamedWeight
 
@@ -44,33 +45,36 @@ class _Change:
 
     def new_host_bytes(self) -> int:
         """What taking the weights adds to the host memory in use."""
-        copied = [member for member in self.members if member.streamed and not member.streams_from_file]
-        if converted := [member for member in copied if member.entry]:
+        copied = [member for member in self.members if not member.streams_from_file]
+        if converted := [member for member in copied if member.entry and member.streamed_bytes]:
             warnings.warn(
                 f"{streamed_bytes(converted) / 2**20:,.0f} MiB of weights, such as `{converted[0].names[0]}`, are "
                 "copied into host memory, since their dtype or layout is not the file's",
                 RuntimeWarning,
                 stacklevel=4,
             )
-        return streamed_bytes(converted) + _host.mapped_bytes(member.tensor for member in copied if not member.entry)
+        pieces = (piece for member in copied if not member.entry for piece in member.streamed_pieces())
+        return streamed_bytes(converted) + _host.mapped_bytes(pieces)
 
     def take_weights(
         self, store: Model, backend: _backend.Backend, undo: contextlib.ExitStack
     ) -> Iterator[tuple[int, int]]:
         done, trimmed, total = 0, 0, streamed_bytes(self.members)
         # Two components of a pipeline may share a parameter.
-        for member in (member for member in self.members if type(member.tensor) is not GuardedTensor):
-            if not member.streamed:
-                # On the CPU it may be part of a mapped file.
-                copy = member.tensor.is_cpu or member.tensor.is_inference()
-                self._replacements.append((member, member.values(backend.device, copy=copy)))
+        for member in (member for member in self.members if not _is_offloaded(member)):
+            size, tensor = member.streamed_bytes, member.tensor
+            if has_pieces(tensor):
+                undo.callback(_offloaded.move_out, member, tensor.device)
+                _take_pieces(member, store, backend)
+            elif not size:
+                self._replacements.append((member, _moved(member, tensor, backend)))
                 continue
-            if member.entry is not None:
-                self._replacements.append((member, _guarded(member, store, backend)))
+            elif member.entry is not None:
+                self._replacements.append((member, _guarded_parameter(member, store, backend)))
             else:
-                undo.callback(_move_back, member.tensor, member.tensor.device)
-                _replace(member, _guarded(member, store, backend))
-            done += member.tensor.nbytes
+                undo.callback(_offloaded.move_out, member, tensor.device)
+                _replace(member, _guarded_parameter(member, store, backend))
+            done += size
             if done - trimmed >= MOVED_BETWEEN_TRIMS or done == total:
                 _host.return_freed_memory()
                 trimmed = done
@@ -78,7 +82,7 @@ class _Change:
 
     def finish(self) -> None:
         for member, tensor in self._replacements:
-            if type(member.tensor) is not GuardedTensor:
+            if not _is_offloaded(member):
                 _replace(member, tensor)
         for module in self.model.modules():
             if isinstance(module, nn.RNNBase):
@@ -87,16 +91,42 @@ class _Change:
             self.model.generation_config = self._generation
 
 
-def _guarded(member: Member, store: Model, backend: _backend.Backend) -> GuardedTensor:
-    weight = StreamedWeight(member.names[0], member.tensor.nbytes, store, backend)
+def _is_offloaded(member: Member) -> bool:
+    return any(isinstance(piece, GuardedTensor) for _, piece in member.pieces())
+
+
+def _moved(member: Member, piece: torch.Tensor, backend: _backend.Backend) -> torch.Tensor:
+    # On the CPU it may be part of a mapped file.
+    return member.values(piece, backend.device, copy=piece.is_cpu or piece.is_inference())
+
+
+def _guarded(member: Member, name: str, piece: torch.Tensor, store: Model, backend: _backend.Backend) -> GuardedTensor:
+    weight = StreamedWeight(member.names[0] + name, piece.nbytes, store, backend, is_piece=piece is not member.tensor)
     if member.entry is not None and member.streams_from_file:
         weight.borrow(member.entry)
         _loans.begin(weight)
     else:
-        weight.take_copy(member.values("cpu"))
-    guarded = GuardedTensor(weight, torch.empty_like(member.tensor, device="meta"))
+        weight.take_copy(member.values(piece, "cpu"))
+    weight.make_fit()
+    return GuardedTensor.of(weight, torch.empty_like(piece, device="meta"))
+
+
+def _take_pieces(member: Member, store: Model, backend: _backend.Backend) -> None:
+    def take(name: str, piece: torch.Tensor) -> torch.Tensor:
+        return (
+            _guarded(member, name, piece, store, backend) if member.streams(piece) else _moved(member, piece, backend)
+        )
+
+    tensor = member.tensor
+    if not is_wrapper(tensor) and tensor.is_floating_point() and type(tensor).to is not torch.Tensor.to:
+        # bitsandbytes quantises a parameter, in place, when it is first sent to a device.
+        tensor.to(backend.device)
+    convert_pieces(tensor, member.owners, take)
+
+
+def _guarded_parameter(member: Member, store: Model, backend: _backend.Backend) -> GuardedTensor:
+    guarded = _guarded(member, "", member.tensor, store, backend)
     guarded.requires_grad = member.tensor.requires_grad and not member.tensor.is_inference()
-    # This is how a subclass passes `isinstance(parameter, nn.Parameter)`.
     guarded._is_param = True
     return guarded
 
@@ -109,7 +139,7 @@ def _replace(member: Member, tensor: torch.Tensor) -> None:
             table[key] = tensor
         return
     gradient = None if original.grad is None else original.grad.to(tensor.device)
-    if member.streamed:
+    if isinstance(tensor, GuardedTensor):
         become(original, tensor)
     elif original.is_meta or original.is_inference():
         become(original, nn.Parameter(tensor, original.requires_grad))
@@ -118,18 +148,16 @@ def _replace(member: Member, tensor: torch.Tensor) -> None:
     original.grad = gradient
 
 
-def _move_back(parameter: torch.Tensor, device: torch.device) -> None:
-    if isinstance(parameter, GuardedTensor):
-        _offloaded.move_out(parameter, device)
-
-
 def _capacity(members: list[Member]) -> int:
-    return ADDRESSES_PER_BYTE * streamed_bytes(members) + ADDRESSES_PER_WEIGHT * len(members) + SPARE_ADDRESSES
+    count = sum(len(member.pieces()) for member in members)
+    return ADDRESSES_PER_BYTE * streamed_bytes(members) + ADDRESSES_PER_WEIGHT * count + SPARE_ADDRESSES
 
 
 def offload(target: object, options: Options, device: Device, budget: Size | None, progress: bool) -> None:
     # Tensors made in inference mode could never be used outside it.
     with torch.inference_mode(False), torch.no_grad():
+        for model in _targets.models_in(target).values():
+            _accelerate.remove_hooks(model)
         changes = [_Change(model, own_options) for model, own_options in _targets.to_offload(target, options)]
         backend = _backend.Backend(device)
         with contextlib.ExitStack() as undo:
@@ -144,22 +172,29 @@ def offload(target: object, options: Options, device: Device, budget: Size | Non
         for change in changes:
             change.finish()
     _offloaded.stores.update(stores)
+    for change in changes:
+        parameters = (member for member in change.members if isinstance(member.tensor, nn.Parameter))
+        _offloaded.reasons[stores[change.model]] = {id(member.tensor): member.why_kept for member in parameters}
+    _linear.take_short_way()
+    _triton.watch_launches()
+    _training.watch_optimisers()
     _targets.note_device(target, backend.device)
 
 
 def estimate(target: object, options: Options, device: Device, budget: Size | None, seconds: float) -> Estimate:
     model = _targets.only_model(target)
-    if _targets.guarded_parameters(model):
+    if guards_in(model):
         return _offloaded.store_of(model).estimate(budget, compute_seconds=seconds)
     members = select(model, options)
     # They come out of what the cap leaves, but a budget is for the streamed parameters alone.
-    ordinary_bytes = sum(member.tensor.nbytes for member in members if not member.streamed) if budget is None else 0
+    all_bytes = sum(piece.nbytes for member in members for _, piece in member.pieces())
+    ordinary_bytes = all_bytes - streamed_bytes(members) if budget is None else 0
     with _backend.Backend(device).open_store(_capacity(members), None, ordinary_bytes) as store:
-        streamed = [member for member in members if member.streamed]
+        streamed = [(member, piece.nbytes) for member in members for piece in member.streamed_pieces()]
         # Nothing is loaded, so untouched memory can stand for every source on the host.
-        stand_in = torch.empty(max((m.tensor.nbytes for m in streamed), default=0), dtype=torch.uint8, device="cpu")
-        for member in streamed:
+        stand_in = torch.empty(max((size for _, size in streamed), default=0), dtype=torch.uint8, device="cpu")
+        for member, size in streamed:
             entry = member.entry if member.streams_from_file else None
             source = FileSource(entry.shard.path, entry.offset) if entry else HostSource(stand_in.data_ptr(), stand_in)
-            store.declare(member.tensor.nbytes, source)
+            store.declare(size, source)
         return store.estimate(budget, compute_seconds=seconds)

@@ -10,7 +10,7 @@ from torch import nn
 
 from .._arguments import Size, byte_count, invalid
 from ._matching import find_entries
-from ._members import Member, members_of
+from ._members import Member, check_member, check_modules, members_of
 
 
 @dataclass
@@ -33,7 +33,10 @@ class Options:
 
 
 def select(model: nn.Module, options: Options) -> list[Member]:
+    check_modules(model)
     members = members_of(model, byte_count(options.smallest_streamed, "smallest_streamed"))
+    for member in members:
+        check_member(member, has_files=options.weights is not None)
     _keep_named(members, options.keep)
     _keep_adapters(members)
     if options.weights is not None:
@@ -47,16 +50,16 @@ def _keep_named(members: list[Member], keep: Collection[str]) -> None:
         if not named:
             raise invalid(f"`keep` names `{kept}`, which is neither a parameter nor a submodule that has one")
         for member in named:
-            member.streamed = False
+            member.why_kept = member.why_kept or "named in `keep`"
 
 
 def _keep_adapters(members: list[Member]) -> None:
     # Every parameter of a new model requires a gradient, so that says something only where most are frozen.
-    trainable = [member for member in members if member.streamed and member.tensor.requires_grad]
-    if 2 * sum(member.tensor.nbytes for member in trainable) < streamed_bytes(members):
+    trainable = [member for member in members if member.streamed_bytes and member.tensor.requires_grad]
+    if 2 * streamed_bytes(trainable) < streamed_bytes(members):
         for member in trainable:
-            member.streamed = False
+            member.why_kept = "trainable, in a model that is mostly frozen"
 
 
 def streamed_bytes(members: list[Member]) -> int:
-    return sum(member.tensor.nbytes for member in members if member.streamed)
+    return sum(member.streamed_bytes for member in members)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from .._arguments import invalid
-from ._guard import GuardedTensor
+from ._members import guards_in
 from ._selection import Options
 
 
@@ -48,7 +48,7 @@ def to_offload(target: object, options: Options) -> list[tuple[nn.Module, Option
     chosen = []
     for name, model in models.items():
         # Pipelines often share a text encoder.
-        if not guarded_parameters(model):
+        if not guards_in(model):
             kept = [inner for component, _, inner in keep if component == name]
             if "" in kept:
                 kept = [inner for inner, _ in model.named_parameters()]
@@ -60,10 +60,6 @@ def to_offload(target: object, options: Options) -> list[tuple[nn.Module, Option
             "`weights=` is for components with meta parameters, and this pipeline has none; use `from_config`"
         )
     return chosen
-
-
-def guarded_parameters(model: nn.Module) -> list[GuardedTensor]:
-    return [parameter for parameter in model.parameters() if type(parameter) is GuardedTensor]
 
 
 def note_device(target: Any, device: torch.device) -> None:

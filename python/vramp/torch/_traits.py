@@ -13,15 +13,18 @@ READS_NO_VALUES = {
     *(f"aten::{name}_like" for name in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")),
     *(f"aten::new_{name}" for name in ("empty", "empty_strided", "zeros", "ones", "full")),
 }
+UNMARKED_VIEWS = {"aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes"}
 BATCH_NORMS = {"aten::native_batch_norm", "aten::cudnn_batch_norm"}
 OWN_KERNELS = (DispatchKey.CUDA, DispatchKey.CPU, DispatchKey.CompositeExplicitAutograd)
 
 
 @dataclass(frozen=True)
 class Traits:
+    name: str
     composite: bool
     # PyTorch has already arranged to link its result to the base, and its parts must not do so again.
     links_views: bool
+    is_view: bool
     reads_values: bool
     changes_layout: bool
     # It writes its running statistics in training without saying so.
@@ -31,17 +34,23 @@ class Traits:
     copies: bool
     # The position and name of each argument that it writes.
     written: tuple[tuple[int, str], ...]
+    is_custom: bool
+    # It was made for `torch.compile` too, which relies on a schema to name every write.
+    has_fake_kernel: bool
 
 
 @functools.cache
 def traits_of(operator: OpOverload) -> Traits:
     schema, has_kernel = operator._schema, torch._C._dispatch_has_kernel_for_dispatch_key
-    name = operator.name()
+    name, is_custom = operator.name(), operator.namespace not in ("aten", "prims", "prim")
+    is_view = (operator.is_view and operator.namespace == "aten") or schema.name in UNMARKED_VIEWS
     return Traits(
+        name=schema.name,
         composite=has_kernel(name, DispatchKey.CompositeImplicitAutograd)
         and not any(has_kernel(name, key) for key in OWN_KERNELS),
         links_views=has_kernel(name, DispatchKey.ADInplaceOrView),
-        reads_values=not (operator.is_view and operator.namespace == "aten") and schema.name not in READS_NO_VALUES,
+        is_view=is_view,
+        reads_values=not is_view and schema.name not in READS_NO_VALUES,
         changes_layout=torch.Tag.inplace_view in operator.tags or schema.name == "aten::set_",
         is_batch_norm=schema.name in BATCH_NORMS,
         is_foreach=schema.name.startswith("aten::_foreach_") and "Tensor scalars" not in str(schema),
@@ -51,4 +60,6 @@ def traits_of(operator: OpOverload) -> Traits:
             for position, argument in enumerate(schema.arguments)
             if argument.alias_info is not None and argument.alias_info.is_write
         ),
+        is_custom=is_custom,
+        has_fake_kernel=has_kernel(name, DispatchKey.Meta),
     )

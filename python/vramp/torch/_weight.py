@@ -8,23 +8,34 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import os
 import weakref
 from collections import OrderedDict
 from dataclasses import dataclass
+from functools import partial
 from typing import NoReturn
 
 import torch
 
-from .. import Error, ErrorCode, FileSource, HostSource, Model, Weight, WeightGroup
+from .. import Error, ErrorCode, FileSource, HostSource, Model, Weight, WeightGroup, WeightReader
 from .._arguments import invalid
 from . import _holds, _host
 from ._backend import Backend
 from ._checkpoint import Entry, Shard
 from ._errors import explained, no_address, unsupported
+from ._habit import Habit
+
+Storages = dict["StreamedWeight", torch.UntypedStorage]
+PAGE = 2 << 20
+# The least that the store gives a weight's address.
+ALIGNMENT = 256
+# Converting a model assigns one weight for each operation, so this keeps up, and bounds what shared ones cost.
+SETTLED_BY_AN_OPERATION = 4
 
 # The ordinary weights by their storage, in the order in which to ask whether they can be declared.
 ordinary_weights: OrderedDict[int, weakref.ref[StreamedWeight]] = OrderedDict()
+_by_ticket: weakref.WeakValueDictionary[int, StreamedWeight] = weakref.WeakValueDictionary()
 
 
 def view_of(storage: torch.UntypedStorage, like: torch.Tensor, offset: int = 0) -> torch.Tensor:
@@ -40,13 +51,19 @@ def with_flags_of(like: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
     return view
 
 
-def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
+def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def have_same_bytes(one: torch.UntypedStorage, other: torch.UntypedStorage) -> bool:
+    # The comparison takes a byte for each element.
+    word = torch.uint8 if one.nbytes() % 8 else torch.int64
+    return bool(torch.equal(bytes_of(one).view(word), bytes_of(other).view(word)))
 
 
 @dataclass(frozen=True, order=True)
 class OpaqueAddress:
-    """Libraries compare addresses to find tied weights, which works. Taking one as a number is refused."""
+    """Libraries compare addresses to find tied weights, and test their alignment. Taking one as a number is refused."""
 
     weight: StreamedWeight
     offset: int
@@ -54,41 +71,120 @@ class OpaqueAddress:
     def __add__(self, distance: int) -> OpaqueAddress:
         return OpaqueAddress(self.weight, self.offset + distance)
 
+    def __mod__(self, alignment: int) -> int:
+        return self.offset % alignment if ALIGNMENT % alignment == 0 else self.__index__()
+
     def __index__(self) -> NoReturn:
-        raise unsupported(no_address(self.weight.name))
+        raise unsupported(self.weight.no_address)
+
+    @property
+    def _as_parameter_(self) -> NoReturn:
+        self.__index__()
 
 
 class StreamedWeight:
-    def __init__(self, name: str, size: int, store: Model, backend: Backend) -> None:
+    def __init__(self, name: str, size: int, store: Model, backend: Backend, *, is_piece: bool = False) -> None:
         self.name, self.size, self.store, self.backend = name, size, store, backend
+        # It is one of the tensors of a quantised parameter.
+        self.is_piece = is_piece
+        self.no_address, self.habit, self.ticket = no_address(name), Habit(), _new_ticket(self)
         self.declared: Weight | None = None
-        self._group: WeightGroup | None = None
+        self._reader: WeightReader | None = None
+        # It acquires at the declared addresses, which is a little quicker.
+        self.group: WeightGroup | None = None
+        self._undeclare: weakref.finalize[..., StreamedWeight] | None = None
         # Over the declared addresses.
         self.mapped: torch.UntypedStorage | None = None
+        # Over the store's copy, with its address, once that has been read across the link.
+        self._on_host: tuple[int, torch.UntypedStorage | None] = 0, None
         self.ordinary: torch.UntypedStorage | None = None
         # The file that the store reads, for as long as it has no copy of its own.
         self.lender: Shard | None = None
         # A use of the ordinary storage that never ends.
         self._anchor: torch.Tensor | None = None
+        # For each custom operator that has been checked, whether it wrote more than its schema says.
+        self.is_written_by: dict[str, bool] = {}
+        # While it is held, a kernel that may write has been given its declared addresses.
+        self.is_exposed = False
 
-    def acquire(self, stream: int) -> None:
-        assert self._group is not None
+    @property
+    def is_anchored(self) -> bool:
+        return self._anchor is not None
+
+    def acquire(self, stream: int) -> torch.UntypedStorage:
+        if self._reader is None or self.declared is None:
+            # It has left the store since its user looked.
+            return self.ordinary
         try:
-            self._group.acquire(stream)
+            address = self._reader.acquire(stream)
         except Error as error:
             raise explained(error, f"`{self.name}`") from error.__cause__
+        if address == self.declared.address:
+            return self.mapped
+        if (on_host := self._on_host)[0] != address:
+            on_host = self._on_host = address, self.backend.storage_at(address, self.size)
+        return on_host[1]
 
     def release(self, stream: int) -> None:
-        assert self._group is not None
-        self._group.release(stream)
+        if self._reader is not None:
+            self._reader.release(stream)
 
     def release_wholly(self) -> None:
         try:
-            while self._group is not None:
-                self._group.release(self.backend.stream())
+            while self._reader is not None:
+                self._reader.release(self.backend.stream())
         except Error as error:
             if error.code != ErrorCode.NOT_PINNED:
                 raise
+
+    def note_use(self, crossings: float) -> None:
+        if not self.habit.note(crossings):
+            return
+        if self.habit.share and self.can_stream():
+            self.habit.stream()
+        # A file could change under a kernel that reads it.
+        elif not self.habit.share and self.lender is None:
+            self.habit.read_in_place(crossings)
+        else:
+            return
+        self.tell_store_of_habit()
+
+    def can_stream(self, budget: float | None = None) -> bool:
+        """Whether all its pages fit at once, in this budget or else in the model's."""
+        stats, address = self.backend.stats(), self.declared.address if self.declared else 0
+        room = min(budget or self.store.budget or math.inf, stats.cap_bytes or stats.total_bytes or math.inf)
+        return math.ceil((address % PAGE + self.size) / PAGE) * PAGE <= room
+
+    def stop_streaming(self) -> bool:
+        """For want of room. Says whether it streamed until now."""
+        if self.habit.share or self.declared is None:
+            return False
+        if self.lender is not None:
+            purpose = f"`{self.name}` does not fit on the device, and reading it from the host"
+            _host.require_room(self.backend, self.size, purpose, "raise `max_host`")
+            self.take_copy(self.read(0, self.size))
+        self.habit.force()
+        self.tell_store_of_habit()
+        return True
+
+    def tell_store_of_habit(self) -> None:
+        if self.declared is not None:
+            self.store.set_share(self.declared, self.habit.share)
+
+    def note_checked(self, operator: str, *, was_written: bool) -> None:
+        if not self.is_exposed:
+            self.is_written_by[operator] = was_written or self.is_written_by.get(operator, False)
+
+    def expose_if_held(self) -> bool:
+        """A capture cannot check what a kernel wrote, so a held weight is checked when its hold ends."""
+        self.is_exposed = _holds.is_lasting(self)
+        return self.is_exposed
+
+    def written_while_held(self) -> torch.Tensor | None:
+        """Its bytes, if they are no longer the store's. It must still be held."""
+        self.backend.finish()
+        present, self.is_exposed = self.read(0, self.size), False
+        return None if torch.equal(present, self.read(0, self.size)) else present
 
     def borrow(self, entry: Entry) -> None:
         self._declare(FileSource(entry.shard.path, entry.offset))
@@ -109,9 +205,16 @@ class StreamedWeight:
                 self.store.redeclare(self.declared, self.size, source)
             return
         declared = self.store.declare(self.size, source)
-        weakref.finalize(self, _undeclare, self.store, declared, os.getpid()).atexit = False
-        self.mapped, self._group = self.backend.storage(declared), self.store.group(declared)
-        self.declared = declared
+        self._undeclare = weakref.finalize(self, _undeclare, self.store, declared, os.getpid())
+        self._undeclare.atexit = False
+        self.mapped, self._reader = self.backend.storage(declared), self.store.reader(declared)
+        self.group, self.declared = self.store.group(declared), declared
+
+    def make_fit(self, budget: int | None = None) -> None:
+        """A weight that cannot stream would stop every other from streaming."""
+        # A budget of less than a page is a slip, which the store refuses.
+        if self.declared is not None and (budget or self.store.budget or PAGE) >= PAGE and not self.can_stream(budget):
+            self.stop_streaming()
 
     def check_not_held(self) -> None:
         if _holds.is_lasting(self):
@@ -125,6 +228,8 @@ class StreamedWeight:
     def read(self, offset: int, size: int) -> torch.Tensor:
         """Some of the declared bytes, in a new tensor on the CPU."""
         assert self.declared is not None
+        if self.is_exposed and _holds.is_lasting(self):
+            return bytes_of(self.mapped)[offset : offset + size].to("cpu", copy=True)
         content = torch.empty(size, dtype=torch.uint8, device="cpu")
         if size:
             self.store.read(self.declared, content.numpy(), offset=offset)
@@ -148,12 +253,22 @@ class StreamedWeight:
         """Makes it ordinary for good, for a user that keeps its address."""
         with _holds.changes:
             storage = self.writable()
-            self._anchor = _bytes_of(storage)
+            self._anchor = bytes_of(storage)
             self.make_ordinary(storage)
             return self._anchor
 
+    def leave_store(self) -> None:
+        """Anchors it, and frees the store's copy."""
+        with _holds.changes:
+            self.anchor()
+            if self._undeclare is not None:
+                _holds.wait_for_others()
+                self.declared = self._reader = self.group = None
+                self._undeclare()
+
     def address(self, offset: int) -> OpaqueAddress | int:
-        return self.anchor().data_ptr() + offset if self.backend.is_read_by_address else OpaqueAddress(self, offset)
+        has_address = self.is_anchored or self.backend.is_read_by_address
+        return self.anchor().data_ptr() + offset if has_address else OpaqueAddress(self, offset)
 
     def settle(self) -> None:
         """Declares an ordinary weight, unless a tensor still shares its storage. Call it with `_holds.changes`."""
@@ -164,7 +279,8 @@ class StreamedWeight:
         # Any stream may have written it.
         self.backend.finish()
         try:
-            self.take_copy(_bytes_of(storage)[: self.size].cpu())
+            self.take_copy(bytes_of(storage)[: self.size].cpu())
+            self.make_fit()
         except Error as error:
             if error.code not in (ErrorCode.OUT_OF_ADDRESSES, ErrorCode.OUT_OF_HOST_MEMORY):
                 raise
@@ -172,6 +288,21 @@ class StreamedWeight:
         else:
             self.ordinary = None
             ordinary_weights.pop(storage._cdata, None)
+
+
+def _new_ticket(weight: StreamedWeight) -> torch.Tensor:
+    """A tensor on the CPU that a compiled graph takes in the weight's place. Savers take its size for the weight's."""
+    with torch.inference_mode(False):
+        ticket = torch.zeros(1, dtype=torch.uint8, device="cpu").expand(weight.size).detach()
+    ticket.untyped_storage().nbytes = partial(int, weight.size)
+    _by_ticket[ticket.data_ptr()] = weight
+    return ticket
+
+
+def weight_with(ticket: torch.Tensor) -> StreamedWeight:
+    if (weight := _by_ticket.get(ticket.data_ptr())) is None:
+        raise unsupported("this tensor was taken from inside an offloaded weight, and has none of its values")
+    return weight
 
 
 def weight_in(storage: torch.UntypedStorage) -> StreamedWeight | None:
@@ -190,6 +321,10 @@ def settle(most: int | None = None) -> None:
             else:
                 ordinary_weights.move_to_end(key)
                 weight.settle()
+
+
+def settle_some() -> None:
+    settle(SETTLED_BY_AN_OPERATION)
 
 
 def _undeclare(store: Model, declared: Weight, owner: int) -> None:

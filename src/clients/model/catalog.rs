@@ -34,11 +34,23 @@ pub struct Weight {
     pub last_use: Marks,
     /// It has been prefetched for this turn, so no other prefetch may take its slots until then.
     pub due: u64,
+    /// Set if it is read in place and never streamed: how much of it one use reads.
+    pub share: Option<f64>,
 }
 
 impl Weight {
     pub fn range(&self) -> Range<usize> {
         self.offset..self.offset + self.source.len()
+    }
+
+    /// Whether its next acquire is expected to need a copy.
+    pub fn is_to_stream(&self) -> bool {
+        self.stale != Stale::None && self.share.is_none()
+    }
+
+    /// What the planner may choose to stream.
+    pub fn streamable_bytes(&self) -> usize {
+        if self.share.is_some() { 0 } else { self.source.len() }
     }
 
     /// All the queued work that touches it.
@@ -124,6 +136,7 @@ impl Catalog {
             is_unverified: false,
             last_use: Marks::default(),
             due: 0,
+            share: None,
         };
         match self.weights.get_mut(id) {
             Some(vacant) => *vacant = weight,
@@ -139,7 +152,7 @@ impl Catalog {
         self.by_offset.remove(&weight.offset);
         self.bytes -= weight.source.len();
         self.vacant.push_back(id);
-        (weight.offset, weight.stale) = (0, Stale::None);
+        (weight.offset, weight.stale, weight.share) = (0, Stale::None, None);
         std::mem::take(&mut weight.source)
     }
 

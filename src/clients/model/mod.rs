@@ -2,6 +2,7 @@
 
 mod budget;
 mod catalog;
+mod in_place;
 mod link;
 mod loading;
 mod meter;
@@ -140,7 +141,9 @@ impl Model {
     fn describe(&self, residency: &mut Residency) {
         let owner = &mut residency.owners[self.id];
         owner.full_size = self.catalog.bytes;
-        owner.streams_beside = (self.ring_bytes() > 0).then(|| self.budget.peak().used);
+        let is_partial =
+            self.ring_bytes() > 0 || self.planning.plan.as_ref().is_some_and(|plan| plan.pages_left_out > 0);
+        owner.streams_beside = is_partial.then(|| self.budget.peak().used);
     }
 
     pub fn held_bytes(&self) -> usize {
@@ -194,6 +197,9 @@ impl Model {
         let pages = self.catalog.pages_of(id);
         let old = self.catalog.replace(id, source, offset)?;
         self.schedule.restart();
+        if !source.is_own_copy() {
+            self.set_share(id, None)?;
+        }
         if self.catalog.pages_of(id) != pages {
             self.planning.weights_changed();
         }
@@ -261,7 +267,7 @@ impl Model {
 
     pub fn stale_among(&self, ids: impl Iterator<Item = usize>) -> Vec<usize> {
         let mut seen = rustc_hash::FxHashSet::default();
-        ids.filter(|id| self.catalog.weights[*id].stale != Stale::None && seen.insert(*id)).collect()
+        ids.filter(|id| self.catalog.weights[*id].is_to_stream() && seen.insert(*id)).collect()
     }
 
     /// Moves on in the order, and gives the weights that no prefetch has loaded.
@@ -285,8 +291,7 @@ impl Model {
         // Neighbours on one page get the same answer.
         let mut checked = 0..0;
         let is_new = |id: &usize| {
-            catalog.weights[*id].stale != Stale::None
-                && std::mem::replace(&mut checked, catalog.pages_of(*id)) != checked
+            catalog.weights[*id].is_to_stream() && std::mem::replace(&mut checked, catalog.pages_of(*id)) != checked
         };
         *blocker = schedule
             .dues(segment.clone())

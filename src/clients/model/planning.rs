@@ -56,6 +56,8 @@ pub struct Draft {
     pub(super) cache: PlanCache,
     pub(super) page_size: usize,
     pub(super) weights: Vec<plan::Weight>,
+    /// Those that are read in place, which have no size in `weights`. The first gains most from being resident.
+    pub(super) in_place: Vec<plan::Weight>,
     pub(super) order: Order,
     pub(super) limit: Option<usize>,
     pub(super) activation_bytes: usize,
@@ -65,7 +67,7 @@ pub struct Draft {
 }
 
 impl Draft {
-    fn problem(&mut self, budget: usize) -> (Problem<'_>, &mut PlanCache) {
+    fn problem(&mut self, budget: usize) -> (Problem<'_>, &mut PlanCache, &[plan::Weight]) {
         let problem = Problem {
             page_size: self.page_size,
             weights: &self.weights,
@@ -77,24 +79,26 @@ impl Draft {
             compute_seconds: self.step_seconds.iter().sum(),
             step_seconds: &self.step_seconds,
         };
-        (problem, &mut self.cache)
+        (problem, &mut self.cache, &self.in_place)
     }
 
     /// Zero for either figure stands for what has been measured.
     pub fn estimate(&mut self, budget: usize, compute_seconds: f64, link: f64) -> Result<Estimate> {
-        let (mut problem, _) = self.problem(budget);
+        let (mut problem, _, in_place) = self.problem(budget);
         if compute_seconds > 0.0 {
             (problem.compute_seconds, problem.step_seconds) = (compute_seconds, &[]);
         }
         problem.link_bytes_per_second = if link > 0.0 { link } else { problem.link_bytes_per_second };
-        plan::plan(&problem).map(|plan| plan.estimate).map_err(|refusal| too_small(budget, refusal))
+        let plan = plan::plan(&problem).map_err(|refusal| too_small(budget, refusal))?;
+        Ok(plan::with_whole_weights(&plan, &problem, in_place).estimate)
     }
 
     fn plan_for(&mut self, budget: usize) -> Result<Arc<Plan>, TooSmall> {
-        let (problem, cache) = self.problem(budget);
+        let (problem, cache, in_place) = self.problem(budget);
         let whole = cache.plan(&Problem { budget: AMPLE, ..problem })?;
         let fits = whole.estimate.resident_bytes.saturating_add(problem.activation_bytes) <= budget;
-        if fits { Ok(whole) } else { cache.plan(&problem) }
+        let plan = if fits { whole } else { cache.plan(&problem)? };
+        Ok(if in_place.is_empty() { plan } else { Arc::new(plan::with_whole_weights(&plan, &problem, in_place)) })
     }
 
     /// Refuses a budget that no plan can keep.
@@ -115,7 +119,7 @@ impl Draft {
     }
 
     pub fn can_beat(&mut self, budget: usize, plan: &Plan) -> bool {
-        let (problem, cache) = self.problem(budget);
+        let (problem, cache, _) = self.problem(budget);
         let is_faster =
             |timed: Arc<Plan>| plan::seconds(&problem, plan) > LEAST_SPEED_UP * plan::seconds(&problem, &timed);
         cache.plan(&problem).is_ok_and(is_faster)

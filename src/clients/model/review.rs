@@ -57,8 +57,9 @@ impl Model {
             if is_timing && from.max(to) < order.len() {
                 let steps = (0..(to + order.len() - from) % order.len())
                     .map(|step| (from + step + order.len() - 1) % order.len());
-                let size =
-                    |step| order.step(step).iter().map(|id| catalog.weights[*id].source.len() as f64).sum::<f64>();
+                let size = |step| {
+                    order.step(step).iter().map(|id| catalog.weights[*id].streamable_bytes() as f64).sum::<f64>()
+                };
                 let total = steps.clone().map(size).sum::<f64>().max(1.0);
                 steps.for_each(|step| seen[step] = seen[step].min(seconds * size(step) / total));
             }
@@ -78,10 +79,14 @@ impl Model {
             // Host memory is page-locked as soon as it streams.
             source: if weight.source.is_file() { SourceKind::File } else { SourceKind::Locked },
         };
+        let mut in_place: Vec<_> = self.catalog.weights.iter().filter(|weight| weight.share.is_some()).collect();
+        in_place.sort_by(|one, other| other.share.unwrap_or(0.0).total_cmp(&one.share.unwrap_or(0.0)));
+        let streamable = |weight: &Weight| plan::Weight { size: weight.streamable_bytes(), ..describe(weight) };
         Draft {
             cache: std::mem::take(&mut self.planning.cache),
             page_size: self.catalog.page_size,
-            weights: self.catalog.weights.iter().map(describe).collect(),
+            weights: self.catalog.weights.iter().map(streamable).collect(),
+            in_place: in_place.into_iter().map(describe).collect(),
             order: self.schedule.order.clone(),
             limit: self.budget.limit,
             activation_bytes: self.budget.activation_bytes,
@@ -150,9 +155,10 @@ impl Model {
             self.budget.note_squeeze(pass);
             return Some(self.budget.offer(supply, pass, greedy));
         }
-        let (offered, whole) = (self.budget.offer(supply, pass, greedy), plan.used_pages() * self.catalog.page_size);
+        let offered = self.budget.offer(supply, pass, greedy);
+        let whole = (plan.used_pages() + plan.pages_left_out) * self.catalog.page_size;
         let can_grow = self.budget.is_worth_growing(offered, whole, pass) || (greedy && offered > self.budget.planned);
-        if plan.ring_pages > 0 && can_grow {
+        if plan.is_partial() && can_grow {
             return Some(offered);
         }
         // What was held when the plan came into force, or was mapped for weights held together, can go now.
@@ -172,11 +178,11 @@ impl Model {
     pub fn adopt(&mut self, residency: &mut Residency, budget: usize, plan: Arc<Plan>) -> usize {
         let Estimate { resident_bytes, ring_bytes, streamed_bytes, .. } = plan.estimate;
         tracing::debug!(budget = %Bytes(budget), steps = self.pass(), ring = %Bytes(ring_bytes), streamed = %Bytes(streamed_bytes), "planned");
+        self.planning.plan = Some(plan.clone());
         self.conform(residency, &plan);
         self.blocker = None;
         self.schedule.set_segments(&plan.segment_ends);
         self.budget.note_plan(budget);
-        self.planning.plan = Some(plan);
         resident_bytes + ring_bytes
     }
 

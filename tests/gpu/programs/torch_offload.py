@@ -273,14 +273,140 @@ def generating_while_the_cache_grows():
         assert_streams(model)
 
 
+def assert_close(output, expected):
+    torch.testing.assert_close(output, expected, atol=1e-3, rtol=1e-3)
+
+
 @torch.no_grad()
-def compiled():
-    model, x = stack(4), example()
-    expected = model(x)
-    function = torch.compile(vramp.torch.offload(model, budget=48 * MIB))
-    for _ in range(3):
-        torch.testing.assert_close(function(x), expected, atol=1e-3, rtol=1e-3)
-    assert vramp.torch.stats(model).copied_bytes > 0
+def compiled(mode=None):
+    model, inputs = stack(12), [example() for _ in range(5)]
+    expected = [model(x) for x in inputs]
+    under_cap(model, budget=64 * MIB)
+    whole = torch.compile(model, fullgraph=True, mode=mode)
+    for x, each in zip(inputs, expected):
+        assert_close(whole(x), each)
+    for layer in model:
+        layer.compile(fullgraph=True, mode=mode)
+    for x, each in zip(inputs, expected):
+        torch.compiler.cudagraph_mark_step_begin()
+        for layer in model:
+            # A CUDA graph's next replay overwrites its output.
+            x = layer(x).clone()
+        assert_close(x, each)
+    assert_streams(model)
+
+
+def compiled_to_reduce_overhead():
+    compiled("reduce-overhead")
+
+
+def compiled_training():
+    model, x = stack(32), example().requires_grad_()
+    [expected] = torch.autograd.grad(model(x).square().mean(), x)
+    under_cap(model)
+    for layer in model:
+        layer.compile(fullgraph=True)
+    for _ in range(2):
+        assert_close(torch.autograd.grad(model(x).square().mean(), x)[0], expected)
+    assert_streams(model)
+
+
+@torch.no_grad()
+def generating_with_a_static_cache():
+    """transformers then compiles the model by itself, with CUDA graphs."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"vocab_size": 2000, "hidden_size": WIDTH, "intermediate_size": 8192, "num_hidden_layers": 4}
+    with DEVICE:
+        model, prompts = (
+            LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=8)).eval(),
+            torch.randint(3, 99, (2, 8)),
+        )
+
+    def logits(**options):
+        options |= {"min_new_tokens": 8, "max_new_tokens": 8, "pad_token_id": 0, "cache_implementation": "static"}
+        output = model.generate(prompts, do_sample=False, output_logits=True, return_dict_in_generate=True, **options)
+        return torch.stack(output.logits).cpu()
+
+    expected, graphs = logits(disable_compile=True), torch._dynamo.utils.counters["stats"]
+    under_cap(model, cap=384 * MIB)
+    before = graphs["unique_graphs"]
+    assert_close(logits(), expected)
+    assert_close(logits(), expected)
+    assert graphs["unique_graphs"] > before and vramp.torch.stats(model).streamed_bytes > 0
+
+
+@torch.no_grad()
+def a_weight_larger_than_the_cap():
+    with DEVICE:
+        model, x = nn.Sequential(*stack(4), nn.Linear(WIDTH, 100_000)), example()
+    expected = model(x).cpu()
+    under_cap(model)
+    assert all(torch.equal(model(x).cpu(), expected) for _ in range(4)) and vramp.stats().held_bytes <= CAP
+
+
+@torch.no_grad()
+def a_weight_that_fits_only_without_the_activations():
+    with DEVICE:
+        model, x = nn.Linear(WIDTH, 45_000), example(200)
+    expected = model(x).cpu()
+    under_cap(model)
+    assert all(torch.equal(model(x).cpu(), expected) for _ in range(40))
+
+
+@torch.no_grad()
+def triton_kernels():
+    from triton_products import PRODUCTS
+
+    model, x = stack(), example()[0]
+    expected = [product(x, layer.up.weight) for layer in model for product in PRODUCTS]
+    under_cap(model)
+    for _ in range(2):
+        outputs = [product(x, layer.up.weight) for layer in model for product in PRODUCTS]
+        assert all(map(torch.equal, outputs, expected))
+    assert_streams(model)
+    assert torch.equal(torch.compile(PRODUCTS[0], fullgraph=True)(x, model[0].up.weight), expected[0])
+
+
+@torch.no_grad()
+def a_published_checkpoint_in_nf4():
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+    def load():
+        config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype="bfloat16")
+        return AutoModelForCausalLM.from_pretrained(PUBLISHED, quantization_config=config)
+
+    def logits(model):
+        options = {"min_new_tokens": 8, "max_new_tokens": 8, "output_logits": True, "return_dict_in_generate": True}
+        return torch.stack(model.generate(prompt, do_sample=False, **options).logits)
+
+    prompt = torch.randint(100, 2000, (1, 12), device=DEVICE)
+    expected, model = logits(load()), vramp.torch.offload(load(), budget=128 * MIB)
+    assert torch.equal(logits(model), expected) and vramp.torch.stats(model).streamed_bytes > 0
+
+
+def fine_tuning_with_spill():
+    """The weights alone exceed the cap. A frozen model streams beside the one that is trained."""
+
+    def train(model, teacher, **options):
+        optimiser = torch.optim.AdamW(model.parameters(), 1e-4, **options)
+        for _ in range(3):
+            (model(x) - teacher(x)).square().mean().backward()
+            optimiser.step()
+            optimiser.zero_grad()
+        return [parameter.detach().cpu() for parameter in model.parameters()]
+
+    x = example()
+    for options in ({}, {"fused": True}):
+        model, teacher = stack(24).requires_grad_(), stack(8)
+        expected = train(copy.deepcopy(model), teacher, **options)
+        under_cap(model, teacher)
+        assert all(map(torch.equal, train(model, teacher, **options), expected))
+        assert vramp.stats().spilled_bytes > 0 and vramp.stats().held_bytes <= CAP
+        assert vramp.torch.stats(model).weight_bytes == 0 and "spill pages it" in str(vramp.torch.stats(model))
+        print(vramp.torch.stats(teacher), file=sys.stderr)
+        del model, teacher
+        vramp.init(max_vram=0)
 
 
 @torch.no_grad()

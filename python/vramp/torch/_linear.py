@@ -1,0 +1,60 @@
+"""A short way through `nn.Linear`, whose two operators would each pass through the guard."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor, nn
+from torch._C import _has_torch_function_unary, _is_tracing, _len_torch_dispatch_stack
+from torch._C._dynamo.eval_frame import set_eval_frame
+from torch.nn import functional as F
+
+from ._guard import GuardedTensor
+from ._holds import holding_one
+from ._weight import ordinary_weights, settle_some, view_of
+
+_forward, _linear = nn.Linear.forward, torch._C._nn.linear
+_is_compiling, _is_grad_enabled = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled
+
+
+@functools.cache
+def take_short_way() -> None:
+    """Not if the program has a `forward` of its own there."""
+    if nn.Linear.forward is _forward and _forward.__globals__ is vars(nn.modules.linear):
+        # TorchScript finds the source through `__wrapped__`, and `F` and `Tensor` in this module.
+        nn.Linear.forward = functools.wraps(_forward)(forward)
+        # As with PyTorch's own, Dynamo inlines it but never starts a graph at it.
+        torch._dynamo.eval_frame.skip_code(forward.__code__)
+
+
+def forward(self: nn.Linear, input: Tensor) -> Tensor:
+    # Whatever could keep an operand, such as autograd or a tracer, must get the guard.
+    if (
+        not _is_compiling()
+        and type(guarded := self._parameters.get("weight")) is GuardedTensor
+        and type(self) is nn.Linear
+        and type(input) is Tensor
+        and not (_is_grad_enabled() or _has_torch_function_unary(input) or _len_torch_dispatch_stack() or _is_tracing())
+        and F.linear is _linear
+    ):
+        compiler = set_eval_frame(None)
+        try:
+            if ordinary_weights:
+                settle_some()
+            weight, operand = guarded._weight, guarded._operand
+            if weight.habit.is_settled and weight.ordinary is None and guarded._is_param:
+                # `matmul` chooses its kernel by whether the matrix requires a gradient.
+                if operand is None or operand.requires_grad != guarded.requires_grad:
+                    operand = guarded._operand = _operand(guarded)
+                return holding_one(weight, weight.group, _linear, input, operand, self._parameters["bias"])
+        except (RuntimeError, KeyError):
+            pass  # The guard meets it again, and makes room or explains.
+        finally:
+            set_eval_frame(compiler)
+    return F.linear(input, self.weight, self.bias)
+
+
+def _operand(guarded: GuardedTensor) -> Tensor:
+    with torch.inference_mode(False):
+        return view_of(guarded._weight.mapped, guarded, guarded.storage_offset()).requires_grad_(guarded.requires_grad)

@@ -1,0 +1,105 @@
+"""Custom operators and Triton kernels get a weight's bytes, and what they write is kept."""
+
+import contextlib
+import os
+
+import pytest
+import torch
+from conftest import ON_GPU
+from small_models import WIDTH, assert_nothing_is_held, is_streamed, pair, same
+from support import required
+from torch import nn
+
+import vramp.torch
+
+if not ON_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+triton, tl = required("triton"), required("triton.language")
+COUNT = WIDTH * WIDTH
+
+
+@pytest.fixture
+def models(device):
+    return pair(nn.Linear(WIDTH, WIDTH).requires_grad_(False), device)
+
+
+def assert_alike(models):
+    x = torch.ones(1, WIDTH, device=models[1].weight.device)
+    assert same(*(model(x) for model in models)) and same(*(model.weight for model in models))
+    assert is_streamed(models[0].weight) and models[0].weight._weight.ordinary is None
+    assert_nothing_is_held(models[0])
+
+
+@triton.jit
+def scale(source, target, factor, COUNT: tl.constexpr):
+    offsets = tl.arange(0, COUNT)
+    tl.store(target + offsets, tl.load(source + offsets) * factor)
+
+
+def scaled(kernel, weight, **options):
+    result = torch.empty(weight.numel(), device=weight.device)
+    kernel[(1,)](weight, target=result, factor=3.0, **options)
+    return result
+
+
+def test_triton_reads_a_weight_and_its_views(models):
+    guessing = triton.heuristics({"COUNT": lambda arguments: arguments["source"].numel()})(scale)
+    assert same(*(scaled(scale, model.weight, COUNT=COUNT) for model in models))
+    assert same(*(scaled(guessing, model.weight[4:8]) for model in models))
+    as_integers = (triton.reinterpret(model.weight, tl.int32) for model in models)
+    results = [torch.empty(COUNT, device=models[1].weight.device) for _ in models]
+    for source, result in zip(as_integers, results):
+        scale[(1,)](source, result, 1, COUNT)
+    assert same(*results)
+    assert_alike(models)
+
+
+@pytest.mark.parametrize("held", [False, True])
+def test_what_triton_writes_is_kept(models, held):
+    with vramp.torch.held(models[0]) if held else contextlib.nullcontext():
+        for model in models * 2:
+            scale[(1,)](model.weight[:4], model.weight[8:], 2.0, 4 * WIDTH)
+        assert same(*(model.weight for model in models))
+    assert_alike(models)
+
+
+@pytest.mark.parametrize("kind", ["declares it", "has only a schema", "denies it"])
+def test_what_a_custom_operator_writes_is_kept(models, kind):
+    library, calls = torch.library.Library("writing", "FRAGMENT"), []
+
+    def bump(weight: torch.Tensor) -> torch.Tensor:
+        calls.append(None)
+        # Only one that torch.compile could not use is checked at every call.
+        if kind != "has only a schema" or len(calls) > 2:
+            weight.data[1].add_(1)
+        return weight.sum()
+
+    library.define(f"bump(Tensor{'(a!)' * (kind == 'declares it')} weight) -> Tensor")
+    library.impl("bump", bump, "CUDA" if ON_GPU else "CPU")
+    if kind != "has only a schema":
+        torch.library.register_fake("writing::bump", lambda weight: weight.new_empty(()), lib=library)
+    try:
+        for _ in range(3):
+            assert same(*(torch.ops.writing.bump(model.weight) for model in models))
+    finally:
+        library._destroy()
+    assert_alike(models)
+
+
+@torch.library.custom_op("reading::tripled", mutates_args=[])
+def tripled(weight: torch.Tensor) -> torch.Tensor:
+    return scaled(scale, weight, COUNT=COUNT)
+
+
+@tripled.register_fake
+def _(weight):
+    return weight.new_empty(COUNT)
+
+
+def test_a_custom_operator_is_checked_once_and_then_reads_the_weight_itself(models, monkeypatch):
+    assert same(*(tripled(model.weight) for model in models))
+    monkeypatch.delattr("vramp.torch._dispatch.run_writing")
+    assert same(*(tripled(model.weight) for model in models))
+    torch.compiler.reset()
+    compiled = torch.compile(lambda model: tripled(model.weight) + 1, fullgraph=True, backend="aot_eager")
+    assert same(compiled(models[0]), tripled(models[1].weight) + 1)
