@@ -74,7 +74,8 @@ def blocks() -> Subject:
         return lambda model: model(inputs[:tokens])
 
     with torch.device("cuda"):
-        model, inputs = BlockStack(40), torch.randn(8192, WIDTH, dtype=torch.bfloat16)
+        # The inputs first, or they would keep a segment that the model has used.
+        inputs, model = torch.randn(8192, WIDTH, dtype=torch.bfloat16), BlockStack(40)
     return Subject(model, {f"40 blocks, {tokens:,} tokens": on(tokens) for tokens in (1024, 4096, 8192)}, 1, 5 * GIB)
 
 
@@ -131,16 +132,7 @@ def flux(double_blocks: int, single_blocks: int, quantised: str = "") -> Subject
 
     name, sizes = f"Flux, {double_blocks + single_blocks} blocks", (double_blocks, single_blocks)
     folder = saved(name, lambda: FluxTransformer2DModel(**dict(zip(("num_layers", "num_single_layers"), sizes))))
-    options = {"torch_dtype": torch.bfloat16, "device_map": "cuda"}
-    if quantised == "NF4":
-        nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": torch.bfloat16}
-        options["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True, **nf4)
-    model = FluxTransformer2DModel.from_pretrained(folder, **options)
-    if quantised == "int8":
-        from optimum import quanto
-
-        quanto.quantize(model, weights=quanto.qint8)
-        quanto.freeze(model)
+    # Before the model, or they would keep the one segment that `from_pretrained` makes for it.
     image_tokens, text_tokens = 4096, 512
     with torch.device("cuda"):
         inputs = {
@@ -151,5 +143,15 @@ def flux(double_blocks: int, single_blocks: int, quantised: str = "") -> Subject
             "img_ids": torch.rand(image_tokens, 3) * 64,
             "txt_ids": torch.zeros(text_tokens, 3),
         }
+    options = {"torch_dtype": torch.bfloat16, "device_map": "cuda"}
+    if quantised == "NF4":
+        nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": torch.bfloat16}
+        options["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True, **nf4)
+    model = FluxTransformer2DModel.from_pretrained(folder, **options)
+    if quantised == "int8":
+        from optimum import quanto
+
+        quanto.quantize(model, weights=quanto.qint8)
+        quanto.freeze(model)
     workloads = {f"{name}, {quantised}".rstrip(", "): lambda model: model(**inputs).sample}
     return Subject(model, workloads, folder=None if quantised else folder)

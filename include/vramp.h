@@ -893,8 +893,9 @@ enum vramp_error_t vramp_model_acquire(struct vramp_model_t *model,
 
 /**
  * Stops streaming a weight of which each use reads only this `share`, above 0 and up to 1. It is then resident as a
- * whole or not at all, and weights with larger shares get spare memory first. Its source must be a copy. A share of
- * zero makes it stream again, and so does `vramp_model_acquire`.
+ * whole or not at all, and weights with larger shares get spare memory first. A share of 1 is for a weight that there
+ * is no room for, which is never resident. Its source must be a copy. A share of zero makes it stream again, and so
+ * does `vramp_model_acquire`.
  */
 enum vramp_error_t vramp_model_set_share(struct vramp_model_t *model, vramp_weight_t weight, double share);
 
@@ -906,6 +907,16 @@ enum vramp_error_t vramp_model_acquire_in_place(struct vramp_model_t *model,
                                                 vramp_weight_t weight,
                                                 vramp_stream_t stream,
                                                 vramp_address_t *address);
+
+/**
+ * Asks to use a resident weight without acquiring it, for callers to whom two calls for each use are too slow. `words`
+ * receives the address of two words that last as long as the weight. For each use, add 1 to the first, and then read
+ * the second. If that is 1, queue work on any stream that reads the weight at its address. If it is 0, acquire as
+ * usual, and ask again some time. Either way, then take 1 from the first. Keep the compiler from reordering those
+ * steps, and count atomically if threads share the weight. A lease is granted only while nothing streams, and ends
+ * whenever vramp wants the memory or a capture begins.
+ */
+enum vramp_error_t vramp_model_lease(struct vramp_model_t *model, vramp_weight_t weight, uint32_t **words);
 
 /**
  * Gives how many of a weight's bytes are resident now.

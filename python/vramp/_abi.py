@@ -132,6 +132,7 @@ PARAMETERS: dict[str, tuple[type, ...]] = {
     "vramp_model_acquire": (c_void_p, POINTER(c_size_t), c_size_t, c_void_p),
     "vramp_model_set_share": (c_void_p, c_size_t, c_double),
     "vramp_model_acquire_in_place": (c_void_p, c_size_t, c_void_p, POINTER(c_uint64)),
+    "vramp_model_lease": (c_void_p, c_size_t, POINTER(c_void_p)),
     "vramp_model_resident_bytes": (c_void_p, c_size_t, POINTER(c_size_t)),
     "vramp_model_release": (c_void_p, POINTER(c_size_t), c_size_t, c_void_p),
     "vramp_model_stats": (c_void_p, c_void_p),

@@ -7,7 +7,6 @@ import os
 from collections.abc import Iterable
 from ctypes import c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
 from . import _abi, _stats
@@ -60,26 +59,22 @@ class Weight:
         return view_within(self._model, self.address, self.size, 0, None)
 
 
-_stream_argument = lru_cache(maxsize=64)(c_void_p)
-
-
 class WeightGroup:
     """Weights that are acquired together, in a form that is cheap to acquire again and again."""
 
-    __slots__ = ("_acquire", "_model", "_release")
+    __slots__ = ("_acquire", "_count", "_handle", "_indexes", "_model", "_release")
 
     def __init__(self, model: Model, indexes: list[int]) -> None:
-        step = model._handle, (c_size_t * len(indexes))(*indexes), c_size_t(len(indexes))
-        # Indexing gives a function with no declared types, whose arguments ctypes does not convert again.
-        self._model, self._acquire = model, partial(library()["vramp_model_acquire"], *step)
-        self._release = partial(library()["vramp_model_release"], *step)
+        self._model, self._handle = model, model._handle
+        self._indexes, self._count = (c_size_t * len(indexes))(*indexes), len(indexes)
+        self._acquire, self._release = library().vramp_model_acquire, library().vramp_model_release
 
     def acquire(self, stream: Stream) -> None:
-        if code := self._acquire(_stream_argument(stream_handle(stream))):
+        if code := self._acquire(self._handle, self._indexes, self._count, stream_handle(stream)):
             raise failure(code)
 
     def release(self, stream: Stream) -> None:
-        if code := self._release(_stream_argument(stream_handle(stream))):
+        if code := self._release(self._handle, self._indexes, self._count, stream_handle(stream)):
             raise failure(code)
 
 
@@ -240,6 +235,12 @@ class Model(Resource):
         Zero makes it stream again, and so does `acquire`.
         """
         check(library().vramp_model_set_share(self._handle, *self._indexes([weight]), float(share)))
+
+    def _lease(self, weight: Weight) -> memoryview:
+        """The two words of `vramp_model_lease`. It is not public, since they must not be touched after the weight."""
+        words = c_void_p()
+        check(library().vramp_model_lease(self._handle, weight.index, words))
+        return memoryview((ctypes.c_uint32 * 2).from_address(words.value or 0)).cast("B").cast("I")
 
     def resident_bytes(self, weight: Weight) -> int:
         resident = c_size_t()

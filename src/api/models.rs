@@ -1,6 +1,6 @@
 //! Models, as a program uses them.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use super::limits::{check_reservation, checked_name};
 use super::planning::{ModelHandle, drafting, find, model, not_a_model, review, supply};
@@ -10,6 +10,7 @@ use crate::clients::model::{Model, ModelOptions, ModelStats};
 use crate::device::{Devices, Locked, OnStream};
 use crate::driver::{Ordinal, Stream};
 use crate::error::{ErrorKind, Result};
+use crate::os;
 use crate::plan::{Estimate, Order};
 use crate::report::explain;
 use crate::residency::{Failure, Patience, Requester, in_callback};
@@ -208,6 +209,19 @@ impl Models {
         })
     }
 
+    /// Gives the address of the weight's `Lease`, which it grants if it can.
+    pub fn lease(&self, handle: ModelHandle, id: usize) -> Result<usize> {
+        static CAN_FENCE: LazyLock<bool> = LazyLock::new(os::memory::fence_every_thread);
+        let can_fence = *CAN_FENCE;
+        self.with(handle, |state| {
+            // On unified memory, each step may have to make way for its model.
+            let may_grant = can_fence && state.clients.profile.keep_below.is_none() && !state.residency.is_asleep();
+            let (residency, model) = find(state, handle)?;
+            model.check(&[id])?;
+            Ok(std::ptr::from_ref(model.lease(residency, id, may_grant)).expose_provenance())
+        })
+    }
+
     pub fn resident_bytes(&self, handle: ModelHandle, id: usize) -> Result<usize> {
         let mut state = self.devices.of_handle(handle.0)?.lock();
         let model = model(&mut state, handle)?;
@@ -249,7 +263,7 @@ impl Models {
 }
 
 fn wait_for_weight(state: &mut Locked, handle: ModelHandle, id: usize) -> Result<()> {
-    let work = model(state, handle)?.work_on(id)?;
+    let work = find(state, handle).and_then(|(residency, model)| model.work_on(residency, id))?;
     let has_ended = state.wait(&work, Patience::Endless);
     has_ended.then_some(()).ok_or_else(|| explain(state, Failure::Busy, format_args!("let go of weight {id}'s source")))
 }

@@ -272,8 +272,9 @@ pub unsafe extern "C" fn vramp_model_acquire(
 }
 
 /// Stops streaming a weight of which each use reads only this `share`, above 0 and up to 1. It is then resident as a
-/// whole or not at all, and weights with larger shares get spare memory first. Its source must be a copy. A share of
-/// zero makes it stream again, and so does `vramp_model_acquire`.
+/// whole or not at all, and weights with larger shares get spare memory first. A share of 1 is for a weight that there
+/// is no room for, which is never resident. Its source must be a copy. A share of zero makes it stream again, and so
+/// does `vramp_model_acquire`.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_model_set_share(
     model: *mut vramp_model_t,
@@ -296,6 +297,25 @@ pub unsafe extern "C" fn vramp_model_acquire_in_place(
         // SAFETY: the pointer is valid or null.
         let out = unsafe { required(address, "address") }?;
         process.models.acquire_in_place(handle(model), weight, to_stream(stream)).map(|at| _ = out.write(at as u64))
+    })
+}
+
+/// Asks to use a resident weight without acquiring it, for callers to whom two calls for each use are too slow. `words`
+/// receives the address of two words that last as long as the weight. For each use, add 1 to the first, and then read
+/// the second. If that is 1, queue work on any stream that reads the weight at its address. If it is 0, acquire as
+/// usual, and ask again some time. Either way, then take 1 from the first. Keep the compiler from reordering those
+/// steps, and count atomically if threads share the weight. A lease is granted only while nothing streams, and ends
+/// whenever vramp wants the memory or a capture begins.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vramp_model_lease(
+    model: *mut vramp_model_t,
+    weight: vramp_weight_t,
+    words: *mut *mut u32,
+) -> vramp_error_t {
+    guarded(|process| {
+        // SAFETY: the pointer is valid or null.
+        let out = unsafe { required(words, "words") }?;
+        process.models.lease(handle(model), weight).map(|at| _ = out.write(std::ptr::with_exposed_provenance_mut(at)))
     })
 }
 

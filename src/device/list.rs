@@ -244,6 +244,11 @@ impl Devices {
         change(&mut captures);
         self.host.transfers.set_capturing(!captures.is_empty());
         for mut state in self.locked() {
+            if !captures.is_empty() {
+                // A CUDA graph would go on reading a weight after its lease had ended.
+                let State { residency, clients } = &mut *state;
+                clients.models.by_id.values_mut().for_each(|model| model.end_leases(residency));
+            }
             state.residency.timeline.set_open_captures(captures.len());
             state.clients.blocks.captured_bytes *= usize::from(!captures.is_empty());
         }

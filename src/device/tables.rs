@@ -93,7 +93,7 @@ impl Tables {
             return;
         }
         self.blocks.forget_context(residency, context);
-        self.models.by_id.values_mut().for_each(|model| model.forget_context(context));
+        self.models.by_id.values_mut().for_each(|model| model.forget_context(residency, context));
         if residency.timeline.any_context().is_none() {
             // Uploads that were queued may never have run.
             self.regions.by_id.values().for_each(|region| region.invalidate(residency, &(0..region.size())));
@@ -109,6 +109,10 @@ impl Clients for Tables {
             Spare::Heaps => plain.idle() + ordered.idle() - self.blocks.idle_on_host(residency),
             Spare::GraphsAtRest | Spare::GraphsInPass => graphs.idle(kind == Spare::GraphsInPass, asker.graph),
             Spare::Ring(owner) => self.models.by_id.get(&owner).map_or(0, Model::idle_ring_bytes),
+            Spare::Leases(owner) if self.models.by_id.get(&owner).is_some_and(Model::has_leases) => {
+                residency.pinned_bytes(owner)
+            }
+            Spare::Leases(_) => 0,
             Spare::OnHost => self.blocks.idle_on_host(residency),
         }
     }
@@ -124,6 +128,10 @@ impl Clients for Tables {
                 graphs.shed(residency, bytes, kind == Spare::GraphsInPass, asker.graph)
             }
             Spare::Ring(owner) => self.models.by_id.get_mut(&owner).map_or(0, |model| model.give_up_ring(residency)),
+            Spare::Leases(owner) => {
+                self.models.by_id.get_mut(&owner).into_iter().for_each(|model| model.end_leases(residency));
+                0
+            }
             Spare::OnHost => {
                 self.blocks.shed_spilled(residency);
                 0

@@ -16,6 +16,8 @@ pub enum Spare {
     GraphsInPass,
     /// The slots through which an owner streams, as far as nothing is held in them.
     Ring(OwnerId),
+    /// The extents that an owner has leased out. Giving them up frees nothing, but lets them be evicted.
+    Leases(OwnerId),
     /// Free host pages.
     OnHost,
 }

@@ -13,6 +13,8 @@ use crate::error::{ErrorKind, Result};
 pub enum Step {
     Heaps,
     GraphsAtRest,
+    /// It only unpins extents, for the next step.
+    Leases,
     /// Unpinned extents, by rank.
     Weights,
     Rings,
@@ -28,6 +30,7 @@ impl Step {
     pub const ALL: &[Self] = &[
         Self::Heaps,
         Self::GraphsAtRest,
+        Self::Leases,
         Self::Weights,
         Self::Rings,
         Self::GraphsInPass,
@@ -36,7 +39,7 @@ impl Step {
     ];
     /// What costs nothing but mapping it again.
     pub const IDLE: &[Self] = &[Self::Heaps, Self::GraphsAtRest];
-    pub const RELOADABLE: &[Self] = &[Self::Weights, Self::Rings];
+    pub const RELOADABLE: &[Self] = &[Self::Leases, Self::Weights, Self::Rings];
 }
 
 /// How far one taking may go.
@@ -67,13 +70,13 @@ impl<C: Clients> Locked<'_, C> {
     }
 
     fn spares(&self, step: Step, terms: Terms) -> Vec<Spare> {
+        let owners = || self.residency.within_reach(self.victims(step, terms)).map(|(id, _)| id);
         match step {
             Step::Heaps => vec![Spare::Heaps],
             Step::GraphsAtRest => vec![Spare::GraphsAtRest],
             Step::GraphsInPass => vec![Spare::GraphsInPass],
-            Step::Rings => {
-                self.residency.within_reach(self.victims(step, terms)).map(|(id, _)| Spare::Ring(id)).collect()
-            }
+            Step::Leases => owners().map(Spare::Leases).collect(),
+            Step::Rings => owners().map(Spare::Ring).collect(),
             Step::Weights | Step::LastResort | Step::Spill => Vec::new(),
         }
     }

@@ -11,6 +11,7 @@ mod graph;
 mod heap;
 mod host_budget;
 mod in_place;
+mod leases;
 mod listeners;
 mod models;
 mod page_out;

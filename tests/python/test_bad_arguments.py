@@ -284,6 +284,7 @@ CASES = {
         "share": parameter(0.0, INVALID_ARGUMENT=[-0.5, 1.5, math.nan], UNSUPPORTED=[0.5]),
     },
     "vramp_model_acquire_in_place": {"model": MODEL, "weight": WEIGHT, "stream": STREAM, "address": required(c_uint64)},
+    "vramp_model_lease": {"model": MODEL, "weight": WEIGHT, "words": required(c_void_p)},
     "vramp_model_resident_bytes": {"model": MODEL, "weight": WEIGHT, "bytes": required(c_size_t)},
     "vramp_model_stats": {"model": MODEL, "stats": statistics(vramp.ModelStats)},
     "vramp_version": {},

@@ -101,6 +101,9 @@ class StrictStore(WaitingStore):
     def group(self, *weights):
         return Strict(super().group(*weights), [self.windows[weight.index] for weight in weights])
 
+    def _lease(self, weight):
+        """A window would not know of a use."""
+
     def reader(self, weight):
         return Strict(super().reader(weight), [self.windows[weight.index]])
 

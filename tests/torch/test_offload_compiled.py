@@ -7,6 +7,7 @@ import torch
 from small_models import WIDTH, Mixed, is_streamed, logits, offload, pair, same, small_llama, tokens
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
 
 import vramp.torch
 
@@ -68,6 +69,13 @@ def test_backward_saves_no_weight(device, frozen):
     for one, other in zip(model.parameters(), resident.parameters()):
         torch.testing.assert_close(one.grad, other.grad)
     assert not {tuple(tensor.shape) for tensor in saved} & {(WIDTH, WIDTH), (WIDTH, WIDTH, 3)}
+
+
+def test_gradient_checkpointing_inside_the_graph(device):
+    models, x = pair(nn.Linear(WIDTH, WIDTH).requires_grad_(False), device), torch.randn(4, WIDTH, device=device)
+    compiled = whole(lambda model, x: checkpoint(lambda x: model(x).tanh(), x, use_reentrant=False))
+    outputs = compiled(models[0], x.requires_grad_()), models[1](x).tanh()
+    torch.testing.assert_close(*(torch.autograd.grad(output.sum(), x) for output in outputs))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import io
 
 import pytest
 import torch
-from small_models import WIDTH, Mixed, fingerprint, is_streamed, offload, pair, same, same_state, tokens
+from small_models import WIDTH, Mixed, fingerprint, is_streamed, offload, pair, same, same_state, stack, tokens
 from support import raises
 from torch import nn
 from torch.autograd import forward_ad
@@ -248,21 +248,22 @@ def test_native_code_cannot_reach_a_weights_memory(device):
 def test_a_raw_address_is_refused_with_the_ways_that_work(device):
     weight = offload(Mixed()).hidden.weight
     assert (weight.data_ptr() % 16, weight[0, 1:].data_ptr() % 16) == (0, 4)
-    with pytest.raises((vramp.Error, ctypes.ArgumentError), match="`hidden.weight` is offloaded.*keep=.*--spill"):
+    with pytest.raises((vramp.Error, ctypes.ArgumentError), match=r"`hidden.weight` is offloaded.*keep=.*--spill"):
         ctypes.CDLL(None).strlen(weight.data_ptr())
 
 
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_linear_layers_pick_the_resident_models_kernels(device, mode, frozen):
-    model, resident = pair(nn.Linear(WIDTH, WIDTH, bias=False).requires_grad_(not frozen), device)
+    model, resident = pair(stack(layers=2, width=WIDTH).requires_grad_(not frozen), device)
+    model[1].bias = resident[1].bias = None
     x = torch.randn(3, 5, WIDTH, device=device)
 
     def kernels(each):
-        # The profiler shows an operator twice if it passes the guard, as the first use does.
+        # The profiler shows an operator twice if it passes the guard, as the first pass and the first layer do.
         each(x)
         with mode(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-            results = [each(part) for part in (x, x[:, -1:], x.transpose(0, 1), x[0, 0])]
+            results = [each[1](part) for part in (x, x[:, -1:], x.transpose(0, 1), x[0, 0])]
         return results, [event.name for event in profile.events() if event.name.endswith(("mm", "mv"))]
 
     (results, names), (expected, expected_names) = kernels(model), kernels(resident)

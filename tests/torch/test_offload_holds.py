@@ -138,6 +138,28 @@ def test_a_model_that_fitted_gives_way_in_the_middle_of_a_call(device, cuda):
         cuda.cuMemFree_v2(*taken)
 
 
+@torch.no_grad()
+def test_a_model_that_fits_stops_acquiring_until_it_changes_or_its_memory_is_wanted(lean_device, cuda):
+    model, reference = vramp.torch.offload(stack()), stack().to(lean_device)
+    x = torch.ones(1, 1024, device=lean_device)
+
+    def acquires_in_the_last_of(passes):
+        for _ in range(passes):
+            before = vramp.torch.stats(model).acquires
+            assert same(model(x), reference(x))
+        return vramp.torch.stats(model).acquires - before
+
+    # The first weight marks where a pass begins.
+    assert acquires_in_the_last_of(8) == 1
+    model[3].weight.mul_(2), reference[3].weight.mul_(2)
+    assert acquires_in_the_last_of(1) == 6 and acquires_in_the_last_of(8) == 1
+    cap_to_spare(4 * MIB)
+    taken = cuda.cuMemAlloc_v2(16 * MIB) if cuda else torch.empty(16 * MIB, dtype=torch.uint8, device=lean_device)
+    assert vramp.torch.stats(model).evicted_bytes > 0 and acquires_in_the_last_of(8) == 6
+    if cuda:
+        cuda.cuMemFree_v2(taken)
+
+
 @pytest.mark.parametrize("failure", [torch.OutOfMemoryError(), RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")])
 @pytest.mark.parametrize("writes", [False, True])
 def test_an_operation_that_runs_out_is_tried_again_unless_it_writes(device, failure, writes):

@@ -103,3 +103,15 @@ def test_a_custom_operator_is_checked_once_and_then_reads_the_weight_itself(mode
     torch.compiler.reset()
     compiled = torch.compile(lambda model: tripled(model.weight) + 1, fullgraph=True, backend="aot_eager")
     assert same(compiled(models[0]), tripled(models[1].weight) + 1)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="Dynamo compiles no Triton kernel without a GPU")
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_a_compiled_graph_launches_triton_on_a_weight_but_does_not_write_it(models, backend):
+    torch.compiler.reset()
+    reading = torch.compile(lambda weight: scaled(scale, weight, COUNT=COUNT), fullgraph=True, backend=backend)
+    assert same(*(reading(model.weight) for model in models))
+    if backend == "inductor":
+        with pytest.raises(Exception, match="cannot write `target`, which is offloaded"):
+            torch.compile(lambda weight: scale[(1,)](weight, weight, 2.0, COUNT))(models[0].weight)
+    assert_alike(models)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 
@@ -47,6 +48,20 @@ class Backend:
 
     def stats(self) -> Stats:
         return stats(self.device.index)
+
+    def cache(self) -> tuple[int, int] | None:
+        """What PyTorch's native allocator holds beyond its live tensors, and how far their peak is above them."""
+        if self.device.type != "cuda" or torch.cuda.get_allocator_backend() != "native":
+            return None
+        stats = torch.cuda.memory_stats_as_nested_dict(self.device)
+        live, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
+        return reserved["current"] - live["current"], live["peak"] - live["current"]
+
+    def replace_cache(self, segment: int) -> None:
+        """Empties the allocator's cache, and leaves one free segment in it."""
+        torch.cuda.empty_cache()
+        with contextlib.suppress(torch.OutOfMemoryError):
+            torch.empty(segment, dtype=torch.uint8, device=self.device)
 
     def finish(self) -> None:
         """Waits for the work on every stream."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import pickle
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +23,7 @@ from ._traits import traits_of
 from ._view import WeightView, call_with, views_in
 from ._weight import weight_with, with_flags_of
 
-# A replay would hold nothing. Older releases lack the tags, and skip CUDA graphs because a ticket is on the CPU.
+# A CUDA graph's replay would hold nothing. Older releases lack these tags, and behave so without them.
 TAGS = [getattr(torch.Tag, name) for name in ("cudagraph_unsafe", "needs_exact_strides") if hasattr(torch.Tag, name)]
 NOT_DEFERRED = {torch.Tag.nondeterministic_seeded, torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 # Its shape depends on the data only with a mask, which it then reads.
@@ -168,14 +169,22 @@ def _call_again(
     ]
 
 
+def _run_on_views(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return _dispatch.run(operator, traits_of(operator), (args, kwargs), views_in((*args, *kwargs.values())))
+
+
 @torch.compiler.disable
 def _run(*call: Any) -> list[torch.Tensor]:
-    results = _call_again(functools.partial(rebuilt, WeightView), _dispatch.run, *call)
-    clone = torch.ops.aten.clone.default
-    return [_dispatch.run(clone, [each], {}) if isinstance(each, WeightView) else each for each in results]
+    results, clone = _call_again(functools.partial(rebuilt, WeightView), _run_on_views, *call), torch.ops.aten.clone
+    return [_run_on_views(clone.default, [each], {}) if isinstance(each, WeightView) else each for each in results]
 
 
 def _fake(*call: Any) -> list[torch.Tensor]:
+    # Inductor asks for the result's shape as it lowers a graph. It would otherwise make CUDA graphs of the stretches
+    # between the calls, which gains nothing while the link is the bound, and which some releases get wrong.
+    inductor = sys.modules.get("torch._inductor.virtualized")
+    if inductor and hasattr(inductor.V.graph, "disable_cudagraphs_reason"):
+        inductor.V.graph.disable_cudagraphs_reason = "it uses weights that vramp offloads"
     return _call_again(_laid_out, lambda operator, args, kwargs: operator(*args, **kwargs), *call)
 
 
@@ -183,9 +192,3 @@ _library = torch.library.Library("vramp", "DEF")
 _library.define("run(str name, str pattern, Tensor[] tensors, SymInt[] numbers) -> Tensor[]", tags=TAGS)
 _library.impl("run", _run, DispatchKey.CompositeExplicitAutograd.name)
 torch.library.register_fake("vramp::run", _fake, lib=_library)
-
-
-def is_traced(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    first = args[0] if args else None
-    view = first if isinstance(first, WeightView) else views_in((*args, *kwargs.values()))[0]
-    return view._weight is None

@@ -15,7 +15,7 @@ from ._crossings import crossings_of
 from ._errors import unsupported
 from ._results import guard_views
 from ._traits import Traits, traits_of
-from ._view import WeightView, call_with, views_in, weights_of
+from ._view import Arguments, WeightView, call_with, views_in, weights_of
 from ._weight import Storages, StreamedWeight, ordinary_weights, settle_some, view_of
 from ._writes import run_writing
 
@@ -28,10 +28,18 @@ def run_parts(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any])
         return operator._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
-def run(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    traits, arguments = traits_of(operator), (args, kwargs)
-    views = views_in((*args, *kwargs.values()) if kwargs else args)
-    weights = weights_of(views)
+def run(operator: OpOverload, traits: Traits, arguments: Arguments, views: list[WeightView]) -> Any:
+    """`views` are those among the arguments."""
+    (args, kwargs), weights = arguments, weights_of(views)
+    if traits.is_simple_view and weights[0].ordinary is None and not (views[0].is_conj() or views[0].is_neg()):
+        layout = operator._op(views[0].over(weights[0].mapped), *args[1:], **kwargs)
+        view = (
+            views[0]
+            .kind_of_views()
+            .at(weights[0], layout.dtype, layout.shape, layout.stride(), layout.storage_offset())
+        )
+        view._unguarded = layout
+        return view
     if traits.is_foreach and len(args[0]) > 1 and any(weight.ordinary is None for weight in weights):
         return _one_by_one(operator, args, kwargs)
     if traits.changes_layout:
@@ -50,12 +58,10 @@ def run(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> An
         return result
     if traits.copies and _copies_to_host(args, kwargs):
         return _copy_to_host(operator, args, kwargs)
-    kind = views[0].kind_of_views()
 
     def on(storages: Storages) -> Any:
-        return guard_views(
-            call_with(operator, arguments, lambda view: view.over(storages[view._weight])), storages, kind
-        )
+        result = call_with(operator._op, arguments, lambda view: view.over(storages[view._weight]))
+        return guard_views(result, storages, views[0].kind_of_views())
 
     if not traits.reads_values:
         return on({weight: weight.mapped for weight in weights})

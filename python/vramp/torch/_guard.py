@@ -9,8 +9,10 @@ from functools import partial
 from typing import Any, NoReturn
 
 import torch
+import torch._dynamo
 from torch import nn
 from torch._C import DispatchKey
+from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._ops import OpOverload
 from torch.nn.utils import parametrize
 
@@ -18,7 +20,7 @@ from . import _compiling, _dispatch, _holds
 from ._errors import unsupported
 from ._identity import at_once, attributes_of, become_plain, plain_class_of
 from ._traits import traits_of
-from ._view import WeightView
+from ._view import WeightView, views_in
 from ._weight import OpaqueAddress, StreamedWeight, view_of, weight_in
 
 
@@ -26,13 +28,19 @@ class GuardedTensor(WeightView):
     """A streamed weight, or a view of one. It has no memory of its own, so nothing can read it unguarded."""
 
     @classmethod
-    # Not the lazy form, whose long import a Ctrl-C in the first call would leave half done.
-    @torch.compiler.disable
     def __torch_dispatch__(cls, operator: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if traits_of(operator).composite:
-            return _dispatch.run_parts(operator, args, kwargs)
-        return (_compiling.trace if _compiling.is_traced(args, kwargs) else _dispatch.run)(operator, args, kwargs)
+        # Dynamo must not compile what follows. `torch.compiler.disable` does the same, several times as slowly.
+        compiler = set_eval_frame(None)
+        try:
+            traits, kwargs = traits_of(operator), kwargs or {}
+            if traits.composite:
+                return _dispatch.run_parts(operator, args, kwargs)
+            views = [args[0]] if traits.is_simple_view else views_in((*args, *kwargs.values()) if kwargs else args)
+            if views[0]._weight is None:
+                return _compiling.trace(operator, args, kwargs)
+            return _dispatch.run(operator, traits, (args, kwargs), views)
+        finally:
+            set_eval_frame(compiler)
 
     def __tensor_flatten__(self) -> tuple[list[str], _compiling.Facts]:
         return ["_ticket"], _compiling.facts_of(self)
@@ -93,6 +101,9 @@ class GuardedTensor(WeightView):
         if self._weight.is_piece:
             return on_device.__reduce__()
         return values.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+
+torch._dynamo.eval_frame.skip_code(GuardedTensor.__torch_dispatch__.__code__)
 
 
 class _OnDevice:

@@ -27,7 +27,7 @@ class Habit:
         # How many little uses in a row end streaming. The very first use may do so alone.
         self._patience, self._evidence = LEAST_PATIENCE, LEAST_PATIENCE - 1.0
         self._calm = self._forced_uses = 0
-        # Another use that reads all of it would change nothing.
+        # Another use that reads all of it would change nothing, and need not be noted.
         self.is_settled = False
 
     def note(self, crossings: float) -> bool:
@@ -44,7 +44,7 @@ class Habit:
         return self._evidence >= CROSSINGS_WORTH_A_CHANGE and self._forced_uses < 0
 
     def read_in_place(self, crossings: float) -> None:
-        self.share, self._evidence, self.is_settled = min(max(crossings, LEAST_SHARE), 1.0), 0, False
+        self.share, self._evidence, self.is_settled = max(crossings, LEAST_SHARE), 0, False
 
     def stream(self) -> None:
         self.share, self._evidence, self._patience = 0.0, 0, min(2 * self._patience, MOST_PATIENCE)

@@ -10,7 +10,7 @@ from typing import Protocol, TypeVar
 
 import torch
 
-from .. import Error, ErrorCode, WeightGroup
+from .. import Error, ErrorCode
 from ._backend import Backend
 
 Result = TypeVar("Result")
@@ -114,25 +114,6 @@ def _hold(weights: Sequence[Held], run: Run[Held, Result]) -> Result:
             clear_abandoned()
 
 
-def holding_one(weight: Holdable, group: WeightGroup | None, function: Callable[..., Result], *args: object) -> Result:
-    """`_hold` with the fewest steps, for a weight that is used at its declared addresses."""
-    hold = _Hold((weight,), False)
-    try:
-        with hold.in_use:
-            _list(hold)
-            if group is None:
-                raise RuntimeError("the weight has left its store")
-            group.acquire(stream := weight.backend.stream())
-            try:
-                return function(*args)
-            finally:
-                group.release(stream)
-                del _listed[hold]
-    finally:
-        if hold in _listed:
-            clear_abandoned()
-
-
 @contextlib.contextmanager
 def lasting(weights: Sequence[Holdable], acquire_all: Callable[[], None]) -> Iterator[None]:
     """Holds weights for a `with` block. Its end counts as abandoning them, which waits for the device."""
@@ -166,10 +147,14 @@ def take_captured() -> list[threading.Lock]:
     return [hold.in_use for hold in captured]
 
 
-def wait_for_others() -> None:
+def wait_for_others(is_used_otherwise: Callable[[], bool] = bool) -> None:
     """Call it with `changes`. Afterwards nothing is held, except by `lasting`."""
     deadline = time.monotonic() + LONGEST_WAIT_SECONDS
-    while any(hold.in_use.locked() and not hold.lasting for hold in tuple(_listed)) and time.monotonic() < deadline:
+
+    def is_used() -> bool:
+        return any(hold.in_use.locked() and not hold.lasting for hold in tuple(_listed)) or is_used_otherwise()
+
+    while is_used() and time.monotonic() < deadline:
         time.sleep(1e-4)
     clear_abandoned()
 

@@ -23,10 +23,10 @@ def attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(tensor).items() if name not in OWN_ATTRIBUTES}
 
 
-def plain_class_of(tensor: torch.Tensor) -> type[torch.Tensor]:
+def plain_class_of(tensor: torch.Tensor) -> Any:
     """The class that it would have without a guard."""
     usual = nn.Parameter if isinstance(tensor, nn.Parameter) else torch.Tensor
-    return getattr(type(tensor), "_plain_class", usual if "_weight" in vars(tensor) else type(tensor))  # type: ignore[no-any-return]
+    return getattr(type(tensor), "_plain_class", usual if "_weight" in vars(tensor) else type(tensor))
 
 
 def become(tensor: torch.Tensor, other: torch.Tensor) -> None:

@@ -11,8 +11,8 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 from torch.nn import functional as F
 
 from ._guard import GuardedTensor
-from ._holds import holding_one
-from ._weight import ordinary_weights, settle_some, view_of
+from ._holds import holding
+from ._weight import IS_GRANTED, USERS, Storages, ordinary_weights, settle_some, view_of
 
 _forward, _linear = nn.Linear.forward, torch._C._nn.linear
 _is_compiling, _is_grad_enabled = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled
@@ -40,21 +40,40 @@ def forward(self: nn.Linear, input: Tensor) -> Tensor:
     ):
         compiler = set_eval_frame(None)
         try:
-            if ordinary_weights:
-                settle_some()
             weight, operand = guarded._weight, guarded._operand
-            if weight.habit.is_settled and weight.ordinary is None and guarded._is_param:
+            if weight.habit.is_settled and weight.ordinary is None and guarded._is_param and "bias" in self._parameters:
                 # `matmul` chooses its kernel by whether the matrix requires a gradient.
                 if operand is None or operand.requires_grad != guarded.requires_grad:
-                    operand = guarded._operand = _operand(guarded)
-                return holding_one(weight, weight.group, _linear, input, operand, self._parameters["bias"])
-        except (RuntimeError, KeyError):
-            pass  # The guard meets it again, and makes room or explains.
+                    operand = guarded._operand = _over(guarded, weight.mapped)
+                bias = self._parameters["bias"]
+                # No other thread can run between finding the lease and counting this use.
+                if (lease := weight.lease) is not None:
+                    lease[USERS] += 1
+                    try:
+                        if lease[IS_GRANTED]:
+                            return _linear(input, operand, bias)
+                    except RuntimeError:
+                        pass  # The hold meets it again, and makes room if that is what it lacks.
+                    finally:
+                        lease[USERS] -= 1
+                return _holding(guarded, operand, input, bias)
         finally:
             set_eval_frame(compiler)
     return F.linear(input, self.weight, self.bias)
 
 
-def _operand(guarded: GuardedTensor) -> Tensor:
+def _holding(guarded: GuardedTensor, operand: Tensor, input: Tensor, bias: Tensor | None) -> Tensor:
+    weight = guarded._weight
+
+    def run(storages: Storages) -> Tensor:
+        weight.ask_for_lease()
+        return _linear(input, operand if storages[weight] is weight.mapped else _over(guarded, storages[weight]), bias)
+
+    if ordinary_weights:
+        settle_some()
+    return holding((weight,), run, may_repeat=True)
+
+
+def _over(guarded: GuardedTensor, storage: torch.UntypedStorage) -> Tensor:
     with torch.inference_mode(False):
-        return view_of(guarded._weight.mapped, guarded, guarded.storage_offset()).requires_grad_(guarded.requires_grad)
+        return view_of(storage, guarded, guarded.storage_offset()).requires_grad_(guarded.requires_grad)

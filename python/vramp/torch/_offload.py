@@ -167,6 +167,8 @@ def offload(target: object, options: Options, device: Device, budget: Size | Non
             for change in changes:
                 store, name = stores[change.model], type(change.model).__name__
                 _progress.follow(f"Reading {name}", change.take_weights(store, backend, undo), progress)
+                # A model that was on the GPU has left its memory in PyTorch's cache.
+                torch.cuda.empty_cache()
                 _progress.follow(f"Loading {name}", _progress.loading(store), progress)
             undo.pop_all()
         for change in changes:

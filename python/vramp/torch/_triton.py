@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from ._compiling import copy_of
+from ._errors import unsupported
 from ._guard import GuardedTensor
 from ._view import WeightView, views_in, weights_of
 from ._writes import run_writing
@@ -29,6 +31,29 @@ def watch_launches() -> None:
         return functools.partial(_launch, with_grid(kernel, grid))
 
     KernelInterface.__getitem__ = with_grid_and_holds
+    _watch_traced_launches()
+
+
+def _watch_traced_launches() -> None:
+    """In a compiled graph, a kernel reads a copy of each weight."""
+    from torch._functorch._aot_autograd.functional_utils import has_data_mutation
+    from torch._higher_order_ops.triton_kernel_wrap import TritonKernelWrapperMutation
+
+    trace = TritonKernelWrapperMutation.__call__
+
+    def trace_with_copies(operator: Any, *args: Any, **named: Any) -> Any:
+        operands = named.get("kwargs", {})
+        # With the `eager` backend the graph itself runs, on real weights.
+        if (views := views_in(operands.values())) and views[0]._weight is not None:
+            return _launch(lambda **plain: trace(operator, *args, **named | {"kwargs": plain}), **operands)
+        copies = {key: copy_of(each) for key, each in operands.items() if isinstance(each, WeightView)}
+        result = trace(operator, *args, **named | ({"kwargs": operands | copies} if copies else {}))
+        if written := [key for key, each in copies.items() if has_data_mutation(each)]:
+            advice = "launch it outside `torch.compile`, or name the weight in `keep=`"
+            raise unsupported(f"a compiled Triton kernel cannot write `{written[0]}`, which is offloaded; {advice}")
+        return result
+
+    TritonKernelWrapperMutation.__call__ = trace_with_copies
 
 
 def _launch(launch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -41,7 +41,8 @@ class _Variant(GuardedTensor):
     @classmethod
     def __tensor_unflatten__(cls, inner: dict[str, torch.Tensor], context: Any, shape: Any, strides: Any) -> Any:
         view = _compiling.rebuilt(cls, inner["_ticket"], context[0], shape, strides)
-        vars(view).update(context[1])
+        for name, value in context[1].items():
+            setattr(view, name, value)
         return view
 
 
@@ -65,7 +66,7 @@ def _override_function(cls: type[_Variant], function: Any, types: Any, args: Any
 
 
 @functools.cache
-def variant_of(plain_class: type[torch.Tensor]) -> type[GuardedTensor]:
+def variant_of(plain_class: Any) -> type[GuardedTensor]:
     if plain_class in (torch.Tensor, nn.Parameter):
         return GuardedTensor
     # A library makes one such parameter from another in these two ways, which know nothing of guards.

@@ -10,6 +10,7 @@ import contextlib
 import itertools
 import math
 import os
+import sys
 import weakref
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -18,15 +19,17 @@ from typing import NoReturn
 
 import torch
 
-from .. import Error, ErrorCode, FileSource, HostSource, Model, Weight, WeightGroup, WeightReader
+from .. import Error, ErrorCode, FileSource, HostSource, Model, Weight, WeightReader
 from .._arguments import invalid
 from . import _holds, _host
 from ._backend import Backend
+from ._cache import CacheTidier, tidiers
 from ._checkpoint import Entry, Shard
 from ._errors import explained, no_address, unsupported
 from ._habit import Habit
 
 Storages = dict["StreamedWeight", torch.UntypedStorage]
+USERS, IS_GRANTED = 0, 1
 PAGE = 2 << 20
 # The least that the store gives a weight's address.
 ALIGNMENT = 256
@@ -88,10 +91,11 @@ class StreamedWeight:
         # It is one of the tensors of a quantised parameter.
         self.is_piece = is_piece
         self.no_address, self.habit, self.ticket = no_address(name), Habit(), _new_ticket(self)
+        self._tidier = tidiers.setdefault(store, CacheTidier())
         self.declared: Weight | None = None
         self._reader: WeightReader | None = None
-        # It acquires at the declared addresses, which is a little quicker.
-        self.group: WeightGroup | None = None
+        # The words of `vramp_model_lease`, once it has been asked for. They go with the declared weight.
+        self.lease: memoryview | None = None
         self._undeclare: weakref.finalize[..., StreamedWeight] | None = None
         # Over the declared addresses.
         self.mapped: torch.UntypedStorage | None = None
@@ -138,7 +142,11 @@ class StreamedWeight:
                 raise
 
     def note_use(self, crossings: float) -> None:
-        if not self.habit.note(crossings):
+        is_worth_changing = self.habit.note(crossings)
+        if self._tidier.first_weight in (None, id(self)):
+            self._tidier.first_weight, self.habit.is_settled = id(self), False
+            self._tidier.begin_pass(self.store, self.backend)
+        if not is_worth_changing:
             return
         if self.habit.share and self.can_stream():
             self.habit.stream()
@@ -156,8 +164,8 @@ class StreamedWeight:
         return math.ceil((address % PAGE + self.size) / PAGE) * PAGE <= room
 
     def stop_streaming(self) -> bool:
-        """For want of room. Says whether it streamed until now."""
-        if self.habit.share or self.declared is None:
+        """For want of room. Says whether it could take any until now."""
+        if self.habit.share == 1 or self.declared is None:
             return False
         if self.lender is not None:
             purpose = f"`{self.name}` does not fit on the device, and reading it from the host"
@@ -201,14 +209,25 @@ class StreamedWeight:
         if self.declared is not None:
             with _holds.changes:
                 self.check_not_held()
-                _holds.wait_for_others()
+                self._wait_for_users()
                 self.store.redeclare(self.declared, self.size, source)
             return
         declared = self.store.declare(self.size, source)
         self._undeclare = weakref.finalize(self, _undeclare, self.store, declared, os.getpid())
         self._undeclare.atexit = False
         self.mapped, self._reader = self.backend.storage(declared), self.store.reader(declared)
-        self.group, self.declared = self.store.group(declared), declared
+        self.declared = declared
+
+    def _wait_for_users(self) -> None:
+        """Call it with `_holds.changes`."""
+        if (lease := self.lease) is not None:
+            lease[IS_GRANTED] = 0
+        _holds.wait_for_others(lambda: lease is not None and lease[USERS] > 0)
+
+    def ask_for_lease(self) -> None:
+        """It must be held. Counting a use is not atomic where threads run Python side by side."""
+        if self.declared is not None and getattr(sys, "_is_gil_enabled", lambda: True)():
+            self.lease = self.store._lease(self.declared)
 
     def make_fit(self, budget: int | None = None) -> None:
         """A weight that cannot stream would stop every other from streaming."""
@@ -262,8 +281,8 @@ class StreamedWeight:
         with _holds.changes:
             self.anchor()
             if self._undeclare is not None:
-                _holds.wait_for_others()
-                self.declared = self._reader = self.group = None
+                self._wait_for_users()
+                self.declared = self._reader = self.lease = None
                 self._undeclare()
 
     def address(self, offset: int) -> OpaqueAddress | int:

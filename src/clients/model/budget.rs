@@ -5,7 +5,7 @@ use crate::size::MIB;
 const STEPS_BETWEEN_REVIEWS: u64 = 32;
 /// Budgets are multiples of this, so that a small change finds the same plan.
 const GRAIN: usize = 8 * MIB;
-/// A new plan remaps most of what is streamed, so a smaller gain is not worth it.
+/// A new plan remaps most of what is streamed, so a smaller gain is not worth it at once.
 const LEAST_GAIN: usize = 96 * MIB;
 /// What an allocator may lose to whole pages, however little it holds.
 const PAGE_ROUNDING: usize = 32 * MIB;
@@ -51,6 +51,8 @@ pub struct Budget {
     pub planned: usize,
     steps: u64,
     planned_at: u64,
+    /// When its leases last had to end.
+    disturbed_at: u64,
     /// When another model last ran.
     turn_began_at: u64,
     /// Left free, since whatever took memory may take more.
@@ -75,6 +77,14 @@ impl Budget {
 
     pub fn passes_since_plan(&self, pass: usize) -> u64 {
         (self.steps - self.planned_at) / pass.max(1) as u64
+    }
+
+    pub fn passes_since_disturbance(&self, pass: usize) -> u64 {
+        (self.steps - self.disturbed_at.max(self.planned_at)) / pass.max(1) as u64
+    }
+
+    pub fn note_disturbance(&mut self) {
+        self.disturbed_at = self.steps;
     }
 
     /// Takes in their peak since the last review.
@@ -116,8 +126,13 @@ impl Budget {
 
     /// With `whole` bytes, nothing would stream.
     pub fn is_worth_growing(&self, offered: usize, whole: usize, pass: usize) -> bool {
-        offered >= (whole + self.activation_bytes).min(self.planned + LEAST_GAIN.max(self.planned / 32))
-            && self.passes_since_plan(pass) >= self.patience.max(1)
+        let (passes, gain) = (self.passes_since_plan(pass), offered.saturating_sub(self.planned));
+        // A small gain counts once the passes that have gone without it have copied as much as a new plan costs.
+        let has_run_alone = self.turn_began_at <= self.planned_at;
+        let has_paid =
+            has_run_alone && gain > 2 * GRAIN && gain as u64 * passes >= whole.saturating_sub(self.planned) as u64 / 8;
+        let is_large = offered >= (whole + self.activation_bytes).min(self.planned + LEAST_GAIN.max(self.planned / 32));
+        (is_large || has_paid) && passes >= self.patience.max(1)
     }
 
     pub fn note_plan(&mut self, budget: usize) {

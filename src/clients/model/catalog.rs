@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
+use std::sync::atomic::AtomicU32;
 
 use crate::arena::ALIGNMENT;
 use crate::arena::Holes;
@@ -21,6 +22,17 @@ pub enum Stale {
     All,
 }
 
+/// Two words that the program shares with vramp.
+/// cbindgen:ignore
+#[repr(C)]
+#[derive(Default)]
+pub struct Lease {
+    /// The program's count of the uses that it is queueing now.
+    pub users: AtomicU32,
+    /// 1 while the weight may be used.
+    pub is_granted: AtomicU32,
+}
+
 pub struct Weight {
     pub offset: usize,
     pub source: Source,
@@ -36,6 +48,9 @@ pub struct Weight {
     pub due: u64,
     /// Set if it is read in place and never streamed: how much of it one use reads.
     pub share: Option<f64>,
+    /// The program has its address.
+    pub lease: Box<Lease>,
+    pub is_leased: bool,
 }
 
 impl Weight {
@@ -137,6 +152,8 @@ impl Catalog {
             last_use: Marks::default(),
             due: 0,
             share: None,
+            lease: Box::default(),
+            is_leased: false,
         };
         match self.weights.get_mut(id) {
             Some(vacant) => *vacant = weight,
@@ -170,6 +187,11 @@ impl Catalog {
         let weight = &mut self.weights[id];
         (weight.offset, weight.stale) = (offset, Stale::All);
         Ok(std::mem::replace(&mut weight.source, source.clone()))
+    }
+
+    /// Up to the last that has a weight on it.
+    pub fn page_count(&self) -> usize {
+        self.by_offset.last_key_value().map_or(0, |(_, id)| self.pages_of(*id).end)
     }
 
     pub fn pages_of(&self, id: usize) -> Range<usize> {

@@ -7,6 +7,7 @@ use crate::driver::{Context, Driver, DriverResult, Event, Stream};
 
 /// Past this many unread spans, new ones go unmeasured.
 const MOST_SPANS: usize = 1 << 14;
+const BYTES_REMEMBERED: f64 = 1e9;
 
 struct Span {
     start: Event,
@@ -18,7 +19,9 @@ struct Span {
 #[derive(Clone, Copy, Default)]
 pub struct Readings {
     pub link_busy: Duration,
-    pub measured_bytes: usize,
+    /// The copies fade with age, since the first ones also wait for their sources to be locked.
+    pub recent_bytes: f64,
+    pub recent_seconds: f64,
     pub compute_wait: Duration,
 }
 
@@ -75,7 +78,9 @@ impl Meter {
                 self.copies.front().and_then(length).and_then(|time| Some((time, self.copies.pop_front()?)))
             {
                 readings.link_busy += time;
-                readings.measured_bytes += span.subject;
+                let fading = (-(span.subject as f64) / BYTES_REMEMBERED).exp();
+                readings.recent_bytes = readings.recent_bytes * fading + span.subject as f64;
+                readings.recent_seconds = readings.recent_seconds * fading + time.as_secs_f64();
                 self.spare.extend([span.start, span.end]);
             }
             while let Some((time, span)) =

@@ -3,6 +3,7 @@
 mod budget;
 mod catalog;
 mod in_place;
+mod leases;
 mod link;
 mod loading;
 mod meter;
@@ -93,6 +94,8 @@ pub struct Model {
     /// The first step of the segment that could not be prefetched, and the weight that stopped it.
     blocker: Option<(usize, usize)>,
     holds: usize,
+    /// The weights that a lease pins.
+    leased: Vec<usize>,
     counters: ModelStats,
     readings: Readings,
 }
@@ -132,6 +135,7 @@ impl Model {
             followed: None,
             blocker: None,
             holds: 0,
+            leased: Vec::new(),
             counters: ModelStats::default(),
             readings: Readings::default(),
         }
@@ -179,9 +183,10 @@ impl Model {
     }
 
     /// The work that must end before a weight can be declared again or removed.
-    pub fn work_on(&self, id: usize) -> Result<Marks> {
+    pub fn work_on(&mut self, residency: &mut Residency, id: usize) -> Result<Marks> {
         self.check(&[id])?;
-        let weight = Some(&self.catalog.weights[id]).filter(|weight| weight.holds == 0);
+        self.end_leases(residency);
+        let weight = Some(&self.catalog.weights[id]).filter(|weight| weight.holds == 0 && !weight.is_leased);
         let held = || ErrorKind::InvalidArgument.because(format!("weight {id} is acquired; release it first"));
         weight.map(|weight| weight.work().collect()).ok_or_else(held)
     }
@@ -356,7 +361,8 @@ impl Model {
     }
 
     /// The link died with its context, and its queued copies may never have run.
-    pub fn forget_context(&mut self, context: Context) {
+    pub fn forget_context(&mut self, residency: &mut Residency, context: Context) {
+        self.end_leases(residency);
         if self.link.take_if(|link| link.key.context == context).is_some() {
             self.catalog.weights.iter_mut().for_each(|weight| (weight.stale, weight.loaded) = (Stale::All, None));
             self.schedule.restart();
@@ -387,7 +393,8 @@ impl Model {
     /// Drops everything, held or not. Returns the work that must end before the memory is free and the sources unused.
     pub fn destroy(mut self, residency: &mut Residency) -> (Marks, Vec<Source>) {
         // Nobody has said which streams use the held weights.
-        let mut work = if self.holds == 0 { Marks::default() } else { residency.timeline.mark_device() };
+        let mut work =
+            if self.holds == 0 && !self.has_leases() { Marks::default() } else { residency.timeline.mark_device() };
         work.merge(&self.catalog.weights.iter().flat_map(catalog::Weight::work).collect());
         self.catalog.weights.iter_mut().for_each(|weight| (weight.holds, weight.last_use) = (0, work.clone()));
         self.paging.evict_ring(residency, &mut self.catalog);

@@ -92,7 +92,7 @@ impl Paging {
 
     /// Unmaps what the plan does not want, apart from the pages of held weights.
     pub fn adopt(&mut self, residency: &mut Residency, catalog: &mut Catalog, plan: &Plan) {
-        self.actual.resize(self.actual.len().max(plan.pages.len()), Placement::Unused);
+        self.actual.resize(self.actual.len().max(plan.pages.len()).max(catalog.page_count()), Placement::Unused);
         self.wanted.clone_from(&plan.pages);
         self.wanted.resize(self.actual.len(), Placement::Unused);
         (self.wanted_slots, self.squeezed) = (plan.ring_pages, false);

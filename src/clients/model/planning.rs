@@ -18,10 +18,11 @@ pub(super) struct Planning {
     pub plans_made: u64,
     /// `None` when it must be made again before the next use.
     pub plan: Option<Arc<Plan>>,
-    /// For each step, the least compute time seen. Infinite until there is one.
+    /// For each step, the least compute time seen lately. Infinite until there is one.
     pub seen_seconds: Vec<f64>,
-    /// What the plans are made with. It is fixed once, so that they can be cached.
+    /// What the plans are made with. It seldom changes, so that they can be cached.
     pub step_seconds: Option<Vec<f64>>,
+    pub is_timed: bool,
     /// The count of remaps when the ring last outgrew its plan.
     pub outgrown_at: Option<u64>,
     pub least_ring_pages: usize,
@@ -35,7 +36,7 @@ impl Planning {
 
     pub fn order_changed(&mut self) {
         (self.plan, self.seen_seconds, self.step_seconds) = (None, Vec::new(), None);
-        (self.outgrown_at, self.least_ring_pages) = (None, 0);
+        (self.outgrown_at, self.least_ring_pages, self.is_timed) = (None, 0, false);
     }
 
     pub fn streamed_bytes(&self) -> usize {

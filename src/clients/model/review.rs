@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::Model;
 use super::budget::{Activations, Supply};
 use super::catalog::Weight;
+use super::meter::Readings;
 use super::planning::Draft;
 use crate::plan::{self, Estimate, Plan, SourceKind};
 use crate::residency::Residency;
@@ -12,9 +13,13 @@ use crate::size::{Bytes, MIB};
 
 /// PCIe 4 with sixteen lanes. It stands in until enough has been copied to tell.
 const ASSUMED_LINK_SPEED: f64 = 24e9;
-const BYTES_TO_KNOW_LINK_SPEED: usize = 256 * MIB;
+const BYTES_TO_KNOW_LINK_SPEED: f64 = 200.0 * MIB as f64;
 /// The timings are first trusted after this many passes.
 const PASSES_TO_TIME: u64 = 2;
+/// The factor by which a pass's compute must change for it to be planned with anew.
+const LEAST_CHANGE: f64 = 1.5;
+/// A larger change of the budget may come from an input of another size.
+const CHANGE_OF_INPUT: usize = 64 * MIB;
 
 impl Model {
     fn pass(&self) -> usize {
@@ -25,7 +30,8 @@ impl Model {
     pub fn note_step(&mut self, ids: &[usize], after_another_model: bool) -> bool {
         // Holding most of the model at once, as for a CUDA graph, says nothing of how it would stream.
         let is_wholesale = ids.len() > 2 && 2 * ids.len() > self.catalog.count();
-        if !is_wholesale && self.schedule.learn(ids) {
+        // Nor do the steps that are left beside the leases.
+        if !is_wholesale && !self.has_leases() && self.schedule.learn(ids) {
             self.planning.order_changed();
         }
         // Otherwise a model that has slept would stream until its next review, however much room there is.
@@ -51,7 +57,7 @@ impl Model {
         let Self { link: Some(link), readings, planning, schedule, catalog, .. } = self else { return };
         let (order, seen) = (&schedule.order, &mut planning.seen_seconds);
         seen.resize(order.len(), f64::INFINITY);
-        let is_timing = planning.step_seconds.is_none();
+        let is_timing = !planning.is_timed;
         // Each position is the one after its step. The time between two waits is shared out by size.
         link.meter.read(readings, |from, to, seconds| {
             if is_timing && from.max(to) < order.len() {
@@ -67,8 +73,9 @@ impl Model {
     }
 
     fn link_speed(&self) -> f64 {
-        let (bytes, seconds) = (self.readings.measured_bytes, self.readings.link_busy.as_secs_f64());
-        if bytes >= BYTES_TO_KNOW_LINK_SPEED && seconds > 0.0 { bytes as f64 / seconds } else { ASSUMED_LINK_SPEED }
+        let Readings { recent_bytes, recent_seconds, .. } = self.readings;
+        let is_known = recent_bytes >= BYTES_TO_KNOW_LINK_SPEED && recent_seconds > 0.0;
+        if is_known { recent_bytes / recent_seconds } else { ASSUMED_LINK_SPEED }
     }
 
     pub fn begin_draft(&mut self) -> Draft {
@@ -79,7 +86,8 @@ impl Model {
             // Host memory is page-locked as soon as it streams.
             source: if weight.source.is_file() { SourceKind::File } else { SourceKind::Locked },
         };
-        let mut in_place: Vec<_> = self.catalog.weights.iter().filter(|weight| weight.share.is_some()).collect();
+        let may_be_resident = |weight: &&Weight| weight.share.is_some_and(|share| share < 1.0);
+        let mut in_place: Vec<_> = self.catalog.weights.iter().filter(may_be_resident).collect();
         in_place.sort_by(|one, other| other.share.unwrap_or(0.0).total_cmp(&one.share.unwrap_or(0.0)));
         let streamable = |weight: &Weight| plan::Weight { size: weight.streamable_bytes(), ..describe(weight) };
         Draft {
@@ -110,9 +118,10 @@ impl Model {
         (self.budget.limit, self.planning.plan) = (limit, None);
     }
 
-    /// Once the first timings are in, it plans with them. This then gives the budget and the plan for them to beat.
+    /// It plans with the first timings. It takes them again after its memory has changed, which an input of another
+    /// size causes. If they are news, this gives the budget and the plan for them to beat.
     pub fn adopt_timings(&mut self) -> Option<(usize, Arc<Plan>)> {
-        let plan = self.planning.plan.clone().filter(|_| self.planning.step_seconds.is_none())?;
+        let plan = self.planning.plan.clone().filter(|_| !self.planning.is_timed)?;
         if plan.estimate.streamed_bytes == 0 || self.budget.passes_since_plan(self.pass()) < PASSES_TO_TIME {
             return None;
         }
@@ -121,9 +130,14 @@ impl Model {
         if 10 * seen.iter().filter(|seconds| seconds.is_finite()).count() < 9 * self.pass() {
             return None;
         }
-        self.planning.step_seconds =
-            Some(seen.iter().map(|seconds| if seconds.is_finite() { *seconds } else { 0.0 }).collect());
-        Some((self.budget.planned, plan))
+        let seen: Vec<_> = seen.iter().map(|seconds| if seconds.is_finite() { *seconds } else { 0.0 }).collect();
+        let change = |earlier: &Vec<f64>| (seen.iter().sum::<f64>() / earlier.iter().sum::<f64>()).ln().abs();
+        let is_news = self.planning.step_seconds.as_ref().is_none_or(|earlier| change(earlier) > LEAST_CHANGE.ln());
+        self.planning.is_timed = true;
+        is_news.then(|| {
+            self.planning.step_seconds = Some(seen);
+            (self.budget.planned, plan)
+        })
     }
 
     /// Says whether the ring has outgrown its plan a second time, which shows that the program holds more at once.
@@ -149,6 +163,9 @@ impl Model {
     ) -> Option<usize> {
         let (pass, has_news) = (self.pass(), can_be_faster | self.adopt_ring_size());
         self.describe(residency);
+        if self.has_lingering_leases() {
+            self.end_leases(residency);
+        }
         let Some(plan) = self.planning.plan.clone() else { return Some(self.budget.offer(supply, pass, greedy)) };
         let Estimate { resident_bytes, ring_bytes, least_budget, .. } = plan.estimate;
         if self.paging.squeezed || (supply.plain < resident_bytes + ring_bytes && self.budget.planned > least_budget) {
@@ -166,7 +183,7 @@ impl Model {
             self.conform(residency, &plan);
             self.schedule.restart();
         }
-        has_news.then_some(self.budget.planned)
+        has_news.then_some(offered.max(self.budget.planned))
     }
 
     /// Goes back to the order of declaration, and says whether there was a learned one.
@@ -176,12 +193,16 @@ impl Model {
 
     /// Puts a plan into force, and says how much memory it counts on.
     pub fn adopt(&mut self, residency: &mut Residency, budget: usize, plan: Arc<Plan>) -> usize {
-        let Estimate { resident_bytes, ring_bytes, streamed_bytes, .. } = plan.estimate;
-        tracing::debug!(budget = %Bytes(budget), steps = self.pass(), ring = %Bytes(ring_bytes), streamed = %Bytes(streamed_bytes), "planned");
+        let Estimate { resident_bytes, ring_bytes, streamed_bytes, seconds, .. } = plan.estimate;
+        tracing::debug!(budget = %Bytes(budget), steps = self.pass(), ring = %Bytes(ring_bytes), streamed = %Bytes(streamed_bytes), seconds, "planned");
+        self.end_leases(residency);
         self.planning.plan = Some(plan.clone());
         self.conform(residency, &plan);
         self.blocker = None;
         self.schedule.set_segments(&plan.segment_ends);
+        if budget.abs_diff(self.budget.planned) > CHANGE_OF_INPUT {
+            (self.planning.is_timed, self.planning.seen_seconds) = (false, Vec::new());
+        }
         self.budget.note_plan(budget);
         resident_bytes + ring_bytes
     }

@@ -46,6 +46,13 @@ pub fn has_several_nodes() -> bool {
     *ANSWER
 }
 
+/// Makes every thread of the process pass a memory fence, and says whether it could.
+pub fn fence_every_thread() -> bool {
+    // SAFETY: the call takes no pointers.
+    let ask = |command: libc::c_int| unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) } == 0;
+    ask(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED) && ask(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED)
+}
+
 pub fn reading() -> Reading {
     Reading::under(Path::new("/"))
 }

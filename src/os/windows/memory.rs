@@ -10,7 +10,7 @@ use windows_sys::Win32::System::JobObjects::*;
 use windows_sys::Win32::System::Memory::*;
 use windows_sys::Win32::System::ProcessStatus::{K32GetProcessMemoryInfo, PROCESS_MEMORY_COUNTERS};
 use windows_sys::Win32::System::SystemInformation::{GlobalMemoryStatusEx, MEMORYSTATUSEX};
-use windows_sys::Win32::System::Threading::GetCurrentProcess;
+use windows_sys::Win32::System::Threading::{FlushProcessWriteBuffers, GetCurrentProcess};
 
 use super::{checked, size32};
 use crate::os::Backing;
@@ -35,6 +35,13 @@ pub fn page_size() -> usize {
 
 /// Whether the host may have more than one NUMA node.
 pub fn has_several_nodes() -> bool {
+    true
+}
+
+/// Makes every thread of the process pass a memory fence, and says whether it could.
+pub fn fence_every_thread() -> bool {
+    // SAFETY: the call takes nothing.
+    unsafe { FlushProcessWriteBuffers() };
     true
 }
 
