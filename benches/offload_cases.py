@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import ctypes
 import functools
 import gc
@@ -28,7 +27,8 @@ Rows = Iterator[tuple[str, float]]
 WARM_UP_PASSES, TIMED_PASSES = 2, 5
 # vramp's plan follows the activations and the timings of the last few passes.
 SETTLING_PASSES = 10
-FITTING_ROUNDS = 8
+SECONDS_OF_BATCHES = 1.0
+FITTING_ROUNDS = 11
 
 
 @dataclass
@@ -52,7 +52,11 @@ def seconds_of(work: Callable[[], object], repeats: int = 1) -> float:
 def seconds_per_pass(subject: Subject, workload: Workload) -> float:
     work = functools.partial(workload, subject.model)
     seconds_of(work, max(WARM_UP_PASSES // subject.passes, 1))
-    return seconds_of(work, max(TIMED_PASSES // subject.passes, 1)) / subject.passes
+    # The host's speed drifts, which a short pass shows. So it gets more batches, and the best counts.
+    repeats, batches = max(TIMED_PASSES // subject.passes, 1), list[float]()
+    while sum(batches) * repeats < SECONDS_OF_BATCHES:
+        batches.append(seconds_of(work, repeats))
+    return min(batches) / subject.passes
 
 
 def settle(subject: Subject, workload: Workload) -> None:
@@ -183,17 +187,18 @@ def over_the_cap(
 
 
 def fits(build: Callable[[], Subject], contender: str) -> Rows:
-    """The two models take turns at going first, to share any noise."""
+    """The two models take turns at going first, and each round is compared by itself, since the host's speed drifts."""
     subject = build()
     name, workload = next(iter(subject.workloads.items()))
-    models: list[nn.Module] = [subject.model, vramp.torch.offload(copy.deepcopy(subject.model))]
+    models: list[nn.Module] = [subject.model, vramp.torch.offload(build().model)]
     check_output(name, *(workload(model) for model in models))
-    times: list[list[float]] = [[], []]
-    for index in [0, 1, 1, 0] * FITTING_ROUNDS:
-        times[index].append(seconds_of(functools.partial(workload, models[index])) / subject.passes)
-    resident, offloaded = map(statistics.median, times)
+    rounds = []
+    for _ in range(FITTING_ROUNDS):
+        first, second, third, fourth = (seconds_of(functools.partial(workload, models[at])) for at in (0, 1, 1, 0))
+        rounds.append(((first + fourth) / 2 / subject.passes, (second + third) / (first + fourth)))
+    resident, ratio = map(statistics.median, zip(*rounds))
     yield f"{name}, fitting: resident, ms", resident * 1e3
-    yield f"{name}, fitting: percentage over resident", 100 * (offloaded / resident - 1)
+    yield f"{name}, fitting: percentage over resident", 100 * (ratio - 1)
 
 
 def full_flux(quantised: str = "") -> Callable[[str], Rows]:

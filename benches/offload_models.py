@@ -73,6 +73,7 @@ def blocks() -> Subject:
     def on(tokens: int) -> Workload:
         return lambda model: model(inputs[:tokens])
 
+    torch.manual_seed(0)
     with torch.device("cuda"):
         # The inputs first, or they would keep a segment that the model has used.
         inputs, model = torch.randn(8192, WIDTH, dtype=torch.bfloat16), BlockStack(40)

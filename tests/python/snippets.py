@@ -84,6 +84,16 @@ ON_A_GPU = {
         assert torch.equal(model(prompt.cuda()).logits, resident(prompt.cuda()).logits)
         """,
     ),
+    "BitsAndBytesConfig": Frame(
+        """
+        import torch, vramp.torch
+        name, prompt = "HuggingFaceTB/SmolLM2-360M-Instruct", torch.tensor([[5, 6, 7]])
+        """,
+        """
+        resident = AutoModelForCausalLM.from_pretrained(name, quantization_config=nf4, device_map="cpu").cuda()
+        assert torch.equal(model(prompt.cuda()).logits, resident(prompt.cuda()).logits)
+        """,
+    ),
     "vramp.MallocGraph(": Frame(
         """
         batches = (torch.ones(1 << 20) for _ in range(4))

@@ -1,5 +1,7 @@
 """Assigning `.data` and converting, which libraries do to their own models."""
 
+import dataclasses
+
 import pytest
 import torch
 from small_models import WIDTH, Mixed, is_streamed, offload, pair, places, same, same_state, stack, tokens
@@ -134,3 +136,22 @@ def test_a_held_weight_cannot_change(device):
             with raises("INVALID_ARGUMENT", "is held"):
                 change()
     assert same_state(model.state_dict(), resident.state_dict()) and changes[0]().sum() == 0
+
+
+@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}], ids=["default", "foreach", "fused"])
+def test_with_spill_the_trained_weights_leave_the_store_and_the_frozen_ones_stay(device, monkeypatch, options):
+    models, x = pair(stack(layers=3, width=64), device), torch.randn(4, 64, device=device)
+    backend = models[0][0].weight._weight.backend
+    with_spill = dataclasses.replace(backend.stats(), can_spill=1)
+    monkeypatch.setattr(backend, "stats", lambda: with_spill)
+    for model in models:
+        model[0].requires_grad_(False)
+        optimiser = torch.optim.AdamW(model.parameters(), **options)
+        for _ in range(3):
+            model(x).square().mean().backward()
+            optimiser.step()
+            optimiser.zero_grad()
+    assert same_state(*(model.state_dict() for model in models)) and declared_bytes(models[0]) == 64 * 64 * 4
+    assert "spill pages it" in str(vramp.torch.stats(models[0])) and int(models[0][1].weight.data_ptr()) > 0
+    with torch.no_grad():
+        assert same(vramp.torch.restore(models[0])(x.cpu()), models[1].cpu()(x.cpu()))

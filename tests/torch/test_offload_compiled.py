@@ -34,7 +34,7 @@ def test_a_model_is_one_graph_for_every_length(device, backend, compile_first, m
 
 
 @torch.no_grad()
-def test_inductor_follows_changes_to_weights(device):
+def test_inductor_follows_changes_to_weights(device, capfd):
     (model, resident), x = pair(Mixed(), device), tokens(device)
     compiled = whole(model, backend="inductor")
     for _ in range(2):
@@ -43,7 +43,7 @@ def test_inductor_follows_changes_to_weights(device):
             each.hidden.weight.mul_(2)
             each.conv.weight.data = each.conv.weight.data + 1
             each.to(device)
-    assert is_streamed(model.hidden.weight)
+    assert is_streamed(model.hidden.weight) and "Traceback" not in capfd.readouterr().err
 
 
 @torch.no_grad()

@@ -154,7 +154,7 @@ def test_a_model_that_fits_stops_acquiring_until_it_changes_or_its_memory_is_wan
     model[3].weight.mul_(2), reference[3].weight.mul_(2)
     assert acquires_in_the_last_of(1) == 6 and acquires_in_the_last_of(8) == 1
     cap_to_spare(4 * MIB)
-    taken = cuda.cuMemAlloc_v2(16 * MIB) if cuda else torch.empty(16 * MIB, dtype=torch.uint8, device=lean_device)
+    taken = cuda.cuMemAlloc_v2(22 * MIB) if cuda else torch.empty(22 * MIB, dtype=torch.uint8, device=lean_device)
     assert vramp.torch.stats(model).evicted_bytes > 0 and acquires_in_the_last_of(8) == 6
     if cuda:
         cuda.cuMemFree_v2(taken)

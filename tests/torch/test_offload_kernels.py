@@ -63,24 +63,28 @@ def test_what_triton_writes_is_kept(models, held):
     assert_alike(models)
 
 
-@pytest.mark.parametrize("kind", ["declares it", "has only a schema", "denies it"])
+SCHEMAS = {
+    "declares it": "(Tensor(a!) weight, bool writes) -> Tensor",
+    "denies it": "(Tensor weight, bool writes) -> Tensor",
+    "returns nothing": "(Tensor weight, int writes) -> ()",
+    "inferred from C++": "(Tensor _0, int _1) -> Tensor",
+}
+
+
+@pytest.mark.parametrize("kind", SCHEMAS)
 def test_what_a_custom_operator_writes_is_kept(models, kind):
-    library, calls = torch.library.Library("writing", "FRAGMENT"), []
-
-    def bump(weight: torch.Tensor) -> torch.Tensor:
-        calls.append(None)
-        # Only one that torch.compile could not use is checked at every call.
-        if kind != "has only a schema" or len(calls) > 2:
+    def bump(weight, writes):
+        if writes:
             weight.data[1].add_(1)
-        return weight.sum()
+        return None if kind == "returns nothing" else weight.sum()
 
-    library.define(f"bump(Tensor{'(a!)' * (kind == 'declares it')} weight) -> Tensor")
+    library = torch.library.Library("writing", "FRAGMENT")
+    library.define(f"bump{SCHEMAS[kind]}")
     library.impl("bump", bump, "CUDA" if ON_GPU else "CPU")
-    if kind != "has only a schema":
-        torch.library.register_fake("writing::bump", lambda weight: weight.new_empty(()), lib=library)
     try:
-        for _ in range(3):
-            assert same(*(torch.ops.writing.bump(model.weight) for model in models))
+        for writes in map(bool if "bool" in SCHEMAS[kind] else int, [0, 0, 1, 0, 1]):
+            for model in models:
+                torch.ops.writing.bump(model.weight, writes)
     finally:
         library._destroy()
     assert_alike(models)

@@ -16,6 +16,7 @@ SEGMENT_PER_PEAK = 1.1
 # If the cache needs tidying again this soon, the program needs what it took.
 PASSES_OF_A_GOOD_TIDYING = 8
 LONGEST_REST = 1024
+PASSES_BETWEEN_LOOKS = 3
 
 
 class CacheTidier:
@@ -29,7 +30,8 @@ class CacheTidier:
     def begin_pass(self, store: Model, backend: Backend) -> None:
         self._passes += 1
         since = self._passes - self._tidied_at
-        if self._passes == 1 or backend.is_capturing() or not (cache := backend.cache()):
+        is_due = since <= 2 or self._passes % PASSES_BETWEEN_LOOKS == 2
+        if not is_due or backend.is_capturing() or not (cache := backend.cache()):
             return
         cached, peak = cache
         if since == 1:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -48,13 +48,14 @@ def run(operator: OpOverload, traits: Traits, arguments: Arguments, views: list[
         settle_some()
     may_repeat = not (traits.written or traits.is_batch_norm)
     written = [] if may_repeat else weights_of(written_views(traits, args, kwargs))
-    suspected = [each for each in weights if _is_suspected(traits, each)] if traits.is_custom else []
+    call = _kind_of_call(traits, arguments) if traits.is_custom else None
+    suspected = [each for each in weights if _is_suspected(traits, call, each)] if call else []
     if written or suspected or (ordinary_weights and any(weight.ordinary is not None for weight in weights)):
         result, changed = run_writing(
             operator, arguments, views, written=written, suspected=suspected, may_repeat=may_repeat
         )
         for weight in suspected:
-            weight.note_checked(traits.name, was_written=weight in changed)
+            weight.note_checked(call, was_written=weight in changed)
         return result
     if traits.copies and _copies_to_host(args, kwargs):
         return _copy_to_host(operator, args, kwargs)
@@ -70,12 +71,15 @@ def run(operator: OpOverload, traits: Traits, arguments: Arguments, views: list[
     return _holds.holding(weights, on, may_repeat=may_repeat)
 
 
-def _is_suspected(traits: Traits, weight: StreamedWeight) -> bool:
-    """A custom operator may write more than its schema says."""
-    if not traits.has_fake_kernel:
-        return True
-    # The check needs room for a copy.
-    return weight.is_written_by.get(traits.name, True) and weight.can_stream()
+def _kind_of_call(traits: Traits, arguments: Arguments) -> Hashable:
+    """The operator, with the arguments that could switch a write on."""
+    values = (*arguments[0], *arguments[1].values())
+    return traits.name, *(value if value is None or isinstance(value, bool | str) else ... for value in values)
+
+
+def _is_suspected(traits: Traits, call: Hashable, weight: StreamedWeight) -> bool:
+    """A custom operator may write more than its schema says. Checking that needs room for a copy."""
+    return traits.hides_writes or (weight.is_written_by.get(call, True) and weight.can_stream())
 
 
 def _one_by_one(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -92,6 +92,10 @@ class GuardedTensor(WeightView):
         return duplicate
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        if self._weight is None:
+            # The compiler makes the key of its cache so.
+            layout = self.shape, self.stride(), self.requires_grad, self._ticket, self.__tensor_flatten__()[1]
+            return tuple, ([type(self).__name__, *layout],)
         values = GuardedTensor.of(self._weight, self).to("cpu", copy=True)
         # A pickled model, or a quantised weight with its scales, must come back on one device.
         on_device = _OnDevice(values, self.device)

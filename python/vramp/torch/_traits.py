@@ -37,8 +37,8 @@ class Traits:
     # The position and name of each argument that it writes.
     written: tuple[tuple[int, str], ...]
     is_custom: bool
-    # It was made for `torch.compile` too, which relies on a schema to name every write.
-    has_fake_kernel: bool
+    # A schema that was inferred from C++ cannot name a write, and one with no result must have left some out.
+    hides_writes: bool
 
 
 # By the operator's `id`, since its own hash is slow. Each entry keeps its operator alive.
@@ -55,6 +55,8 @@ def _find_traits(operator: OpOverload) -> Traits:
     schema, has_kernel = operator._schema, torch._C._dispatch_has_kernel_for_dispatch_key
     name, is_custom = operator.name(), operator.namespace not in ("aten", "prims", "prim")
     is_view = (operator.is_view and operator.namespace == "aten") or schema.name in UNMARKED_VIEWS
+    aliases = ((position, argument.name, argument.alias_info) for position, argument in enumerate(schema.arguments))
+    written = tuple((position, name) for position, name, alias in aliases if alias is not None and alias.is_write)
     return Traits(
         name=schema.name,
         composite=has_kernel(name, DispatchKey.CompositeImplicitAutograd)
@@ -67,11 +69,7 @@ def _find_traits(operator: OpOverload) -> Traits:
         is_batch_norm=schema.name in BATCH_NORMS,
         is_foreach=schema.name.startswith("aten::_foreach_") and "Tensor scalars" not in str(schema),
         copies=schema.name in ("aten::_to_copy", "aten::copy_"),
-        written=tuple(
-            (position, argument.name)
-            for position, argument in enumerate(schema.arguments)
-            if argument.alias_info is not None and argument.alias_info.is_write
-        ),
+        written=written,
         is_custom=is_custom,
-        has_fake_kernel=has_kernel(name, DispatchKey.Meta),
+        hides_writes=any(argument.name == "_0" for argument in schema.arguments) or not (schema.returns or written),
     )

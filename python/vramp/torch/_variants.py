@@ -76,7 +76,7 @@ def variant_of(plain_class: Any) -> type[GuardedTensor]:
     if plain_class.__torch_function__ is not torch._C._disabled_torch_function_impl:
         members["__torch_function__"] = classmethod(_override_function)
     # Libraries tell their parameters by the class's name.
-    return type(plain_class)(plain_class.__name__, (_Variant, plain_class), members)  # type: ignore[no-any-return,misc]
+    return type(plain_class)(plain_class.__name__, (_Variant, plain_class), members)  # type: ignore[no-any-return]
 
 
 def _subclass_over(cls: Any, data: torch.Tensor, require_grad: bool = False, **options: Any) -> torch.Tensor:

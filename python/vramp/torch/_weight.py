@@ -13,6 +13,7 @@ import os
 import sys
 import weakref
 from collections import OrderedDict
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import partial
 from typing import NoReturn
@@ -106,8 +107,8 @@ class StreamedWeight:
         self.lender: Shard | None = None
         # A use of the ordinary storage that never ends.
         self._anchor: torch.Tensor | None = None
-        # For each custom operator that has been checked, whether it wrote more than its schema says.
-        self.is_written_by: dict[str, bool] = {}
+        # For each kind of call of a custom operator that has been checked, whether it wrote more than its schema says.
+        self.is_written_by: dict[Hashable, bool] = {}
         # While it is held, a kernel that may write has been given its declared addresses.
         self.is_exposed = False
 
@@ -179,9 +180,9 @@ class StreamedWeight:
         if self.declared is not None:
             self.store.set_share(self.declared, self.habit.share)
 
-    def note_checked(self, operator: str, *, was_written: bool) -> None:
+    def note_checked(self, call: Hashable, *, was_written: bool) -> None:
         if not self.is_exposed:
-            self.is_written_by[operator] = was_written or self.is_written_by.get(operator, False)
+            self.is_written_by[call] = was_written or self.is_written_by.get(call, False)
 
     def expose_if_held(self) -> bool:
         """A capture cannot check what a kernel wrote, so a held weight is checked when its hold ends."""
