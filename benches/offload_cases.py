@@ -165,7 +165,9 @@ def over_the_cap(
     subject.workloads = {name + suffix: workload for name, workload in subject.workloads.items()}
     references = references_for(subject)
     yield "link, GB/s", link_bytes_per_second() / 1e9
-    subject.model.to("meta" if subject.folder else "cpu")
+    # Group offloading leaves bitsandbytes' scales where they are, so it needs them on the GPU.
+    if not (contender == "diffusers" and getattr(subject.model, "is_loaded_in_4bit", False)):
+        subject.model.to("meta" if subject.folder else "cpu")
     release_memory()
     if contender in ("vramp", "spill"):
         vramp.init(max_vram=subject.cap)

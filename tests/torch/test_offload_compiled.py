@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import vramp.torch
 
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.11", reason="each use of a weight breaks the graph there")
+
 
 @pytest.fixture(autouse=True)
 def nothing_compiled():

@@ -234,6 +234,14 @@ def test_a_copy_or_a_pickle_is_an_ordinary_model(device):
         assert not any(map(is_streamed, duplicate.parameters())) and same(duplicate(x), resident(x))
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_compiling_works_with_every_release(device, mode):
+    torch.compiler.reset()
+    (model, resident), x = pair(Mixed(), device), tokens(device)
+    with mode():
+        torch.testing.assert_close(torch.compile(model, backend="aot_eager")(x), resident(x))
+
+
 def test_native_code_cannot_reach_a_weights_memory(device):
     weight = offload(Mixed()).hidden.weight.detach()
     for reach in (

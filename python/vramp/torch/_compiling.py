@@ -23,8 +23,10 @@ from ._traits import traits_of
 from ._view import WeightView, call_with, views_in
 from ._weight import weight_with, with_flags_of
 
-# A CUDA graph's replay would hold nothing. Older releases lack these tags, and behave so without them.
-TAGS = [getattr(torch.Tag, name) for name in ("cudagraph_unsafe", "needs_exact_strides") if hasattr(torch.Tag, name)]
+# Older releases trace such tensors only in part. There, each use of a weight breaks the graph.
+CAN_TRACE = torch.__version__ >= "2.11"
+# A CUDA graph's replay would hold nothing.
+TAGS = [torch.Tag.cudagraph_unsafe, torch.Tag.needs_exact_strides] if CAN_TRACE else []
 NOT_DEFERRED = {torch.Tag.nondeterministic_seeded, torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 # Its shape depends on the data only with a mask, which it then reads.
 INDEX = torch.ops.aten.index.Tensor

@@ -42,8 +42,14 @@ class GuardedTensor(WeightView):
         finally:
             set_eval_frame(compiler)
 
-    def __tensor_flatten__(self) -> tuple[list[str], _compiling.Facts]:
-        return ["_ticket"], _compiling.facts_of(self)
+    if _compiling.CAN_TRACE:
+
+        def __tensor_flatten__(self) -> tuple[list[str], Any]:
+            return ["_ticket"], self._context()
+
+    def _context(self) -> Any:
+        """What a traced tensor needs beyond its ticket, shape and strides."""
+        return _compiling.facts_of(self)
 
     @staticmethod
     def __tensor_unflatten__(
@@ -94,7 +100,7 @@ class GuardedTensor(WeightView):
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self._weight is None:
             # The compiler makes the key of its cache so.
-            layout = self.shape, self.stride(), self.requires_grad, self._ticket, self.__tensor_flatten__()[1]
+            layout = self.shape, self.stride(), self.requires_grad, self._ticket, self._context()
             return tuple, ([type(self).__name__, *layout],)
         values = GuardedTensor.of(self._weight, self).to("cpu", copy=True)
         # A pickled model, or a quantised weight with its scales, must come back on one device.

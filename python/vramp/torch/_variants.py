@@ -23,7 +23,7 @@ _make_subclass = torch.Tensor._make_subclass
 
 class _Variant(GuardedTensor):
     _plain_class: type[torch.Tensor]
-    # Older releases of PyTorch leave that to the later stages of compiling.
+    # PyTorch 2.11 leaves an override of `__torch_function__` to the later stages of compiling, and 2.16 does not.
     is_followed_by_dynamo = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -33,10 +33,9 @@ class _Variant(GuardedTensor):
     def kind_of_views(cls) -> type[GuardedTensor]:
         return GuardedTensor
 
-    def __tensor_flatten__(self) -> Any:
-        """The subclass's own code runs on the traced tensor too, and may look at its constants."""
-        inner, facts = super().__tensor_flatten__()
-        return inner, (facts, {name: value for name, value in attributes_of(self).items() if _is_constant(value)})
+    def _context(self) -> Any:
+        """The subclass's own code may run on the traced tensor too, and look at its constants."""
+        return super()._context(), {name: value for name, value in attributes_of(self).items() if _is_constant(value)}
 
     @classmethod
     def __tensor_unflatten__(cls, inner: dict[str, torch.Tensor], context: Any, shape: Any, strides: Any) -> Any:
@@ -59,7 +58,7 @@ def _override_function(cls: type[_Variant], function: Any, types: Any, args: Any
     if torch.compiler.is_dynamo_compiling():
         _note_that_dynamo_follows_overrides()
     elif cls.is_followed_by_dynamo and any(view._weight is None for view in views_in((args, *(kwargs or {}).values()))):
-        # The graph that is being traced has the override's work in it already.
+        # Dynamo has followed the override, so the graph that is being traced has its work in it already.
         return torch._C._disabled_torch_function_impl(function, types, args, kwargs or {})
     plain_types = tuple(cls._plain_class if each is cls else each for each in types)
     return cls._plain_class.__torch_function__(function, plain_types, args, kwargs)

@@ -23,6 +23,8 @@ pub(super) struct Planning {
     /// What the plans are made with. It seldom changes, so that they can be cached.
     pub step_seconds: Option<Vec<f64>>,
     pub is_timed: bool,
+    /// How many steps have been timed since the plan came into force.
+    pub samples: usize,
     /// The count of remaps when the ring last outgrew its plan.
     pub outgrown_at: Option<u64>,
     pub least_ring_pages: usize,

@@ -15,7 +15,7 @@ use crate::size::{Bytes, MIB};
 const ASSUMED_LINK_SPEED: f64 = 24e9;
 const BYTES_TO_KNOW_LINK_SPEED: f64 = 200.0 * MIB as f64;
 /// The timings are first trusted after this many passes.
-const PASSES_TO_TIME: u64 = 2;
+const PASSES_TO_TIME: usize = 2;
 /// The factor by which a pass's compute must change for it to be planned with anew.
 const LEAST_CHANGE: f64 = 1.5;
 /// A larger change of the budget may come from an input of another size.
@@ -55,7 +55,7 @@ impl Model {
 
     pub fn read_meter(&mut self) {
         let Self { link: Some(link), readings, planning, schedule, catalog, .. } = self else { return };
-        let (order, seen) = (&schedule.order, &mut planning.seen_seconds);
+        let (order, seen, samples) = (&schedule.order, &mut planning.seen_seconds, &mut planning.samples);
         seen.resize(order.len(), f64::INFINITY);
         let is_timing = !planning.is_timed;
         // Each position is the one after its step. The time between two waits is shared out by size.
@@ -67,6 +67,7 @@ impl Model {
                     order.step(step).iter().map(|id| catalog.weights[*id].streamable_bytes() as f64).sum::<f64>()
                 };
                 let total = steps.clone().map(size).sum::<f64>().max(1.0);
+                *samples += steps.len();
                 steps.for_each(|step| seen[step] = seen[step].min(seconds * size(step) / total));
             }
         });
@@ -122,12 +123,13 @@ impl Model {
     /// size causes. If they are news, this gives the budget and the plan for them to beat.
     pub fn adopt_timings(&mut self) -> Option<(usize, Arc<Plan>)> {
         let plan = self.planning.plan.clone().filter(|_| !self.planning.is_timed)?;
-        if plan.estimate.streamed_bytes == 0 || self.budget.passes_since_plan(self.pass()) < PASSES_TO_TIME {
+        if plan.estimate.streamed_bytes == 0 {
             return None;
         }
         let seen = &self.planning.seen_seconds;
-        // The host runs ahead of the device, so the timings may not be in yet.
-        if 10 * seen.iter().filter(|seconds| seconds.is_finite()).count() < 9 * self.pass() {
+        // The host runs ahead of the device, so the timings may not be in yet. A plan's first pass waits for the host.
+        let is_covered = 10 * seen.iter().filter(|seconds| seconds.is_finite()).count() >= 9 * self.pass();
+        if !is_covered || self.planning.samples < PASSES_TO_TIME * self.pass() {
             return None;
         }
         let seen: Vec<_> = seen.iter().map(|seconds| if seconds.is_finite() { *seconds } else { 0.0 }).collect();
@@ -203,6 +205,7 @@ impl Model {
         if budget.abs_diff(self.budget.planned) > CHANGE_OF_INPUT {
             (self.planning.is_timed, self.planning.seen_seconds) = (false, Vec::new());
         }
+        self.planning.samples = 0;
         self.budget.note_plan(budget);
         resident_bytes + ring_bytes
     }
