@@ -13,7 +13,8 @@ PLAIN, QUANTISED = ("blocks", "llama", "flux", "small-flux"), ("flux-nf4", "flux
 CASES = (*PLAIN, *QUANTISED, "experts", "llama-fits", "blocks-fit", "file")
 CASES_OF = {
     "accelerate": PLAIN,
-    "diffusers": PLAIN + QUANTISED,
+    # Its group offloading ends in an illegal memory access on the NF4 model.
+    "diffusers": (*PLAIN, "flux-int8"),
     "mmgp": ("flux-int8",),
     "comfy-aimdo": ("blocks",),
     "spill": ("experts",),

@@ -28,7 +28,7 @@ WARM_UP_PASSES, TIMED_PASSES = 2, 5
 # vramp's plan follows the activations and the timings of the last few passes.
 SETTLING_PASSES = 10
 SECONDS_OF_BATCHES = 1.0
-FITTING_ROUNDS = 11
+FITTING_ROUNDS = 21
 
 
 @dataclass
@@ -165,9 +165,7 @@ def over_the_cap(
     subject.workloads = {name + suffix: workload for name, workload in subject.workloads.items()}
     references = references_for(subject)
     yield "link, GB/s", link_bytes_per_second() / 1e9
-    # Group offloading leaves bitsandbytes' scales where they are, so it needs them on the GPU.
-    if not (contender == "diffusers" and getattr(subject.model, "is_loaded_in_4bit", False)):
-        subject.model.to("meta" if subject.folder else "cpu")
+    subject.model.to("meta" if subject.folder else "cpu")
     release_memory()
     if contender in ("vramp", "spill"):
         vramp.init(max_vram=subject.cap)
@@ -189,18 +187,22 @@ def over_the_cap(
 
 
 def fits(build: Callable[[], Subject], contender: str) -> Rows:
-    """The two models take turns at going first, and each round is compared by itself, since the host's speed drifts."""
+    """Each short round is compared by itself, since the host's speed drifts. A second resident copy shows the noise."""
     subject = build()
     name, workload = next(iter(subject.workloads.items()))
-    models: list[nn.Module] = [subject.model, vramp.torch.offload(build().model)]
-    check_output(name, *(workload(model) for model in models))
+    models: list[nn.Module] = [subject.model, vramp.torch.offload(build().model), build().model]
+    for _ in range(SETTLING_PASSES):
+        check_output(name, *(workload(model) for model in models[:2]))
     rounds = []
     for _ in range(FITTING_ROUNDS):
-        first, second, third, fourth = (seconds_of(functools.partial(workload, models[at])) for at in (0, 1, 1, 0))
-        rounds.append(((first + fourth) / 2 / subject.passes, (second + third) / (first + fourth)))
-    resident, ratio = map(statistics.median, zip(*rounds))
+        seconds = [0.0] * len(models)
+        for index in (0, 1, 2, 2, 1, 0):
+            seconds[index] += seconds_of(functools.partial(workload, models[index])) / 2 / subject.passes
+        rounds.append((seconds[0], seconds[1] / seconds[0], seconds[2] / seconds[0]))
+    resident, offloaded, control = map(statistics.median, zip(*rounds))
     yield f"{name}, fitting: resident, ms", resident * 1e3
-    yield f"{name}, fitting: percentage over resident", 100 * (ratio - 1)
+    yield f"{name}, fitting: percentage over resident", 100 * (offloaded - 1)
+    yield f"{name}, fitting: the same for a resident copy", 100 * (control - 1)
 
 
 def full_flux(quantised: str = "") -> Callable[[str], Rows]:
@@ -216,7 +218,7 @@ CASES: dict[str, Callable[[str], Rows]] = {
     "flux-int8": full_flux("int8"),
     "experts": functools.partial(over_the_cap, offload_models.experts),
     # Decoding is bound by the host, so it shows the guard's cost most.
-    "llama-fits": functools.partial(fits, offload_models.llama),
+    "llama-fits": functools.partial(fits, functools.partial(offload_models.llama, new_tokens=4)),
     "blocks-fit": functools.partial(fits, offload_models.blocks),
     "file": functools.partial(over_the_cap, offload_models.llama, load=by_weights_option),
 }

@@ -14,7 +14,6 @@ from torch import nn
 from torch.nn import functional
 
 WIDTH, HEADS = 3072, 24
-NEW_TOKENS = 16
 Workload = Callable[[nn.Module], torch.Tensor]
 
 
@@ -97,7 +96,7 @@ def language_model(name: str, config: object) -> tuple[nn.Module, Path]:
     return AutoModelForCausalLM.from_pretrained(folder).cuda(), folder
 
 
-def llama() -> Subject:
+def llama(new_tokens: int = 16) -> Subject:
     from transformers import LlamaConfig
 
     sizes = {"hidden_size": WIDTH, "intermediate_size": 8192, "num_hidden_layers": 20, "num_attention_heads": HEADS}
@@ -105,13 +104,13 @@ def llama() -> Subject:
     prompt = torch.randint(3, 32000, (1, 32), device="cuda")
 
     def decode(model: nn.Module) -> torch.Tensor:
-        lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+        lengths = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
         outputs = {"output_logits": True, "return_dict_in_generate": True}
         mask = torch.ones_like(prompt)
         result = model.generate(prompt, attention_mask=mask, do_sample=False, pad_token_id=0, **lengths, **outputs)
         return torch.cat(result.logits)
 
-    return Subject(model, {"Llama decoding": decode}, NEW_TOKENS, folder=folder)
+    return Subject(model, {"Llama decoding": decode}, new_tokens, folder=folder)
 
 
 def experts() -> Subject:

@@ -1,8 +1,11 @@
 """What a user can find out about an offloaded model."""
 
+import gc
+
 import pytest
 import torch
-from small_models import Mixed, offload, stack, tokens
+from small_models import WIDTH, Mixed, fingerprint, is_streamed, offload, stack, tokens
+from support import raises
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -44,3 +47,17 @@ def test_operations_are_counted_once(device):
             model(tokens(device))
         counts.append(counter.get_total_flops())
     assert counts[0] == counts[1] > 0
+
+
+@pytest.mark.parametrize("offloaded", [False, True])
+def test_a_profile_that_tracks_the_parameters_is_named_and_nothing_changes(device, offloaded):
+    model = offload(Mixed()) if offloaded else Mixed()
+    change, before = vramp.torch.restore if offloaded else offload, fingerprint(model)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        model.conv(torch.ones(1, WIDTH, 3, device=model.shift.device))
+    with raises("UNSUPPORTED", "torch.profiler"):
+        change(model)
+    assert fingerprint(model) == before and is_streamed(model.hidden.weight) == offloaded
+    del profile
+    gc.collect()
+    assert is_streamed(change(model).conv.weight) != offloaded

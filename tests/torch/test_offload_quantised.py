@@ -59,6 +59,7 @@ def test_generating_and_restoring(device, folder, kind):
     with torch.inference_mode():
         assert same(model(prompt).logits, resident(prompt).logits)
     stats = vramp.torch.stats(model)
+    assert is_streamed(model.lm_head.weight) and is_streamed(model.model.embed_tokens.weight)
     assert sum(tensor.size for tensor in stats.tensors if "smaller" in tensor.reason) < stats.weight_bytes / 8
     vramp.torch.restore(model)
     assert type(weight) is type(quantised(resident)) and weight.is_cpu and vramp.stats().weight_bytes <= others
@@ -146,6 +147,11 @@ def test_a_subclass_keeps_its_own_arithmetic_when_compiled(device):
     compiled = torch.compile(offload(model), fullgraph=True, backend="aot_eager")
     for model.weight.factor in (2, 4):
         assert same(model(x), plain(x) * model.weight.factor) and same(compiled(x), model(x))
+
+
+def test_what_was_left_unquantised_is_not_taken_for_an_adapter(device):
+    layers = (bitsandbytes.nn.Linear4bit(128, 128) for _ in range(8))
+    assert is_streamed(offload(nn.Sequential(nn.Embedding(16, 128), *layers))[0].weight)
 
 
 def test_files_cannot_fill_a_quantised_parameter(device, folder):

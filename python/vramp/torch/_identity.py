@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from ._errors import unsupported
+
 # They belong to what a tensor is. Any other attribute is the program's, and stays with the object.
 OWN_ATTRIBUTES = ("_weight", "_ticket", "_unguarded", "_operand", "_is_param")
 
@@ -29,8 +31,17 @@ def plain_class_of(tensor: torch.Tensor) -> Any:
     return getattr(type(tensor), "_plain_class", usual if "_weight" in vars(tensor) else type(tensor))
 
 
+def check_can_become(tensor: torch.Tensor) -> None:
+    try:
+        torch._C._swap_tensor_impl(tensor, tensor)
+    except RuntimeError as error:
+        holders = "a `torch.profiler` result with `record_shapes=True`, or an open `autocast` block"
+        raise unsupported(f"a parameter cannot be replaced while PyTorch tracks it for {holders}; drop that") from error
+
+
 def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
     """Like `torch.utils.swap_tensors`, which refuses a tensor that a view, a graph or a weak reference has seen."""
+    check_can_become(tensor)
     kept = attributes_of(tensor)
     # The same tables, so that the hooks' handles still remove them.
     hooks = {name: getattr(tensor, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}

@@ -15,7 +15,7 @@ from .._arguments import Size, invalid
 from . import _accelerate, _backend, _host, _linear, _loans, _offloaded, _progress, _targets, _training, _triton
 from ._errors import listed
 from ._guard import GuardedTensor
-from ._identity import become
+from ._identity import become, check_can_become
 from ._matching import generation_settings
 from ._members import Member, guards_in
 from ._pieces import convert_pieces, has_pieces, is_wrapper
@@ -37,6 +37,9 @@ class _Change:
         self.model, self.members = model, select(model, options)
         if empty := [member.names[0] for member in self.members if member.tensor.is_meta and member.entry is None]:
             raise invalid(f"the meta device has no values for {listed(empty)}; pass `weights=`")
+        for member in self.members:
+            if member.streamed_bytes or member.tensor.is_meta or has_pieces(member.tensor):
+                check_can_become(member.tensor)
         self._generation = None if options.weights is None else generation_settings(model, options.weights)
         self._replacements: list[tuple[Member, torch.Tensor]] = []
 

@@ -17,7 +17,7 @@ from . import _holds, _loans, _weight
 from ._errors import explained
 from ._graphs import watch_graphs
 from ._guard import GuardedTensor
-from ._identity import become_plain
+from ._identity import become_plain, check_can_become
 from ._members import SMALL, Member, guards_in, members_of
 from ._pieces import convert_pieces, has_pieces
 from ._report import STAYS, OffloadStats, Placement, placement_of
@@ -109,6 +109,9 @@ def restore(target: object) -> None:
         for model in models:
             for weight in weights_in(model):
                 weight.check_not_held()
+            for member in members_of(model):
+                if has_pieces(member.tensor) or isinstance(member.tensor, GuardedTensor):
+                    check_can_become(member.tensor)
             for store in {weight.store for weight in weights_in(model)}:
                 _loans.end_for(store, "restoring a model that was given `weights=`")
         for model in models:

@@ -11,6 +11,7 @@ from torch import nn
 from .._arguments import Size, byte_count, invalid
 from ._matching import find_entries
 from ._members import Member, check_member, check_modules, members_of
+from ._pieces import has_pieces
 
 
 @dataclass
@@ -55,8 +56,10 @@ def _keep_named(members: list[Member], keep: Collection[str]) -> None:
 
 def _keep_adapters(members: list[Member]) -> None:
     # Every parameter of a new model requires a gradient, so that says something only where most are frozen.
-    trainable = [member for member in members if member.streamed_bytes and member.tensor.requires_grad]
-    if 2 * streamed_bytes(trainable) < streamed_bytes(members):
+    # Quantised ones always are.
+    plain = [member for member in members if not has_pieces(member.tensor) and member.tensor.is_floating_point()]
+    trainable = [member for member in plain if member.streamed_bytes and member.tensor.requires_grad]
+    if 2 * streamed_bytes(trainable) < streamed_bytes(plain):
         for member in trainable:
             member.why_kept = "trainable, in a model that is mostly frozen"
 
