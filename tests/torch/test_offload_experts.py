@@ -105,3 +105,11 @@ def test_uses_that_keep_alternating_change_a_weights_place_ever_less_often():
             habit.stream() if habit.share else habit.read_in_place(crossings)
             changes += 1
     assert changes <= 4 and not habit.share
+
+
+@torch.no_grad()
+def test_a_table_that_once_had_no_room_becomes_resident_when_it_has(device):
+    model, x = vramp.torch.offload(nn.Embedding(4096, 1024), budget="4M"), torch.arange(5, device=device)
+    expected = model(x)
+    vramp.torch.set_budget(model, None)
+    assert any(same(model(x), expected) and places(model)["weight"] == "stays" for _ in range(100))

@@ -19,9 +19,10 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import UnsupportedOperatorException
 
 from . import _dispatch
+from ._storages import with_flags_of
 from ._traits import traits_of
 from ._view import WeightView, call_with, views_in
-from ._weight import weight_with, with_flags_of
+from ._weight import weight_with
 
 # Older releases trace such tensors only in part. There, each use of a weight breaks the graph.
 CAN_TRACE = torch.__version__ >= "2.11"

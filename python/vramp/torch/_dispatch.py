@@ -14,9 +14,10 @@ from . import _holds, _loans
 from ._crossings import crossings_of
 from ._errors import unsupported
 from ._results import guard_views
+from ._storages import view_of
 from ._traits import Traits, traits_of
 from ._view import Arguments, WeightView, call_with, views_in, weights_of
-from ._weight import Storages, StreamedWeight, ordinary_weights, settle_some, view_of
+from ._weight import Storages, StreamedWeight, ordinary_weights, settle_some
 from ._writes import run_writing
 
 STATISTICS, IS_TRAINING = slice(3, 5), 5

@@ -19,9 +19,10 @@ from torch.nn.utils import parametrize
 from . import _compiling, _dispatch, _holds
 from ._errors import unsupported
 from ._identity import at_once, attributes_of, become_plain, plain_class_of
+from ._storages import view_of
 from ._traits import traits_of
 from ._view import WeightView, views_in
-from ._weight import OpaqueAddress, StreamedWeight, view_of, weight_in
+from ._weight import OpaqueAddress, StreamedWeight, weight_in
 
 
 class GuardedTensor(WeightView):

@@ -41,7 +41,7 @@ class Habit:
         if self._calm >= CALM_USES_PER_PATIENCE * self._patience:
             self._patience, self._calm = max(self._patience // 2, LEAST_PATIENCE), 0
         self._forced_uses -= 1
-        return self._evidence >= CROSSINGS_WORTH_A_CHANGE and self._forced_uses < 0
+        return (self._evidence >= CROSSINGS_WORTH_A_CHANGE or self.share == 1) and self._forced_uses < 0
 
     def read_in_place(self, crossings: float) -> None:
         self.share, self._evidence, self.is_settled = max(crossings, LEAST_SHARE), 0, False

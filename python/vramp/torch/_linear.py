@@ -12,7 +12,8 @@ from torch.nn import functional as F
 
 from ._guard import GuardedTensor
 from ._holds import holding
-from ._weight import IS_GRANTED, USERS, Storages, ordinary_weights, settle_some, view_of
+from ._storages import view_of
+from ._weight import IS_GRANTED, USERS, Storages, ordinary_weights, settle_some
 
 _forward, _linear = nn.Linear.forward, torch._C._nn.linear
 _is_compiling, _is_grad_enabled = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled

@@ -18,8 +18,8 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ._guard import GuardedTensor, has_own_memory
 from ._identity import attributes_of, become, plain_class_of
+from ._storages import view_of
 from ._variants import variant_of
-from ._weight import view_of
 
 # It is given what follows the parameter's name in the piece's, and the piece.
 Convert = Callable[[str, torch.Tensor], torch.Tensor]

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from ._weight import StreamedWeight, view_of, with_flags_of
+from ._storages import view_of, with_flags_of
+from ._weight import StreamedWeight
 
 View = TypeVar("View", bound="WeightView")
 Arguments = tuple[Sequence[Any], dict[str, Any]]

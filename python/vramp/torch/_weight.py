@@ -28,6 +28,7 @@ from ._cache import CacheTidier, tidiers
 from ._checkpoint import Entry, Shard
 from ._errors import explained, no_address, unsupported
 from ._habit import Habit
+from ._storages import bytes_of
 
 Storages = dict["StreamedWeight", torch.UntypedStorage]
 USERS, IS_GRANTED = 0, 1
@@ -40,29 +41,6 @@ SETTLED_BY_AN_OPERATION = 4
 # The ordinary weights by their storage, in the order in which to ask whether they can be declared.
 ordinary_weights: OrderedDict[int, weakref.ref[StreamedWeight]] = OrderedDict()
 _by_ticket: weakref.WeakValueDictionary[int, StreamedWeight] = weakref.WeakValueDictionary()
-
-
-def view_of(storage: torch.UntypedStorage, like: torch.Tensor, offset: int = 0) -> torch.Tensor:
-    """`storage`, seen with the type, shape and strides of `like`."""
-    view = torch.empty(0, dtype=like.dtype, device=storage.device).set_(storage, offset, like.shape, like.stride())
-    return with_flags_of(like, view)
-
-
-def with_flags_of(like: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
-    if like.is_conj() or like.is_neg():
-        torch._C._set_conj(view, like.is_conj())
-        torch._C._set_neg(view, like.is_neg())
-    return view
-
-
-def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-
-
-def have_same_bytes(one: torch.UntypedStorage, other: torch.UntypedStorage) -> bool:
-    # The comparison takes a byte for each element.
-    word = torch.uint8 if one.nbytes() % 8 else torch.int64
-    return bool(torch.equal(bytes_of(one).view(word), bytes_of(other).view(word)))
 
 
 @dataclass(frozen=True, order=True)

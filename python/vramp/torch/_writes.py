@@ -10,8 +10,9 @@ import torch
 from . import _holds
 from ._errors import unsupported
 from ._results import guard_views
+from ._storages import bytes_of, have_same_bytes, view_of
 from ._view import Arguments, WeightView, call_with, weights_of
-from ._weight import Storages, StreamedWeight, bytes_of, have_same_bytes, view_of
+from ._weight import Storages, StreamedWeight
 
 
 def run_writing(
@@ -45,9 +46,8 @@ def run_writing(
             return result, storages, [each for each in copied if not have_same_bytes(held[each], storages[each])]
 
         result, storages, changed = _holds.holding(declared, run, may_repeat=may_repeat)
-        for stand_in, view in stand_ins:
-            if stand_in.shape != view.shape:
-                raise unsupported(f"`{view._weight.name}` is offloaded, so {kernel} cannot resize it")
+        if resized := [view._weight.name for stand_in, view in stand_ins if stand_in.shape != view.shape]:
+            raise unsupported(f"`{resized[0]}` is offloaded, so {kernel} cannot resize it")
         for weight in changed:
             weight.check_room_for_a_copy(weight.size)
         for weight in (*written, *changed):
@@ -55,7 +55,6 @@ def run_writing(
         result = guard_views(_with_originals(result, stand_ins if written else []), storages, views[0].kind_of_views())
         # A weight cannot be declared again while a tensor shares its storage.
         stand_ins.clear()
-        stand_in = None
         for weight in (*written, *changed):
             weight.settle()
         return result, changed
