@@ -335,3 +335,17 @@ fn a_first_pass_out_of_order_copies_little_more_than_it_uses() {
         assert!(network.stats().copied_bytes < 256 * MIB * 3 / 2, "{:?}", network.stats());
     });
 }
+
+#[test]
+fn a_first_pass_out_of_order_is_not_taken_for_timings() {
+    Machine::default().run(|gpu| {
+        let network = Network::new(gpu, Some(100 * MIB), &[512 * KIB; 400]);
+        let mut order: Vec<_> = (0..400).collect();
+        Rng::with_seed(1).shuffle(&mut order);
+        network.run([order[0]]);
+        let before = network.stats().plans;
+        network.run(order[1..].iter().copied());
+        assert_eq!(network.stats().plans, before);
+        gpu.verify();
+    });
+}

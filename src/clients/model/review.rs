@@ -123,7 +123,7 @@ impl Model {
     /// size causes. If they are news, this gives the budget and the plan for them to beat.
     pub fn adopt_timings(&mut self) -> Option<(usize, Arc<Plan>)> {
         let plan = self.planning.plan.clone().filter(|_| !self.planning.is_timed)?;
-        if plan.estimate.streamed_bytes == 0 {
+        if plan.estimate.streamed_bytes == 0 || self.budget.passes_since_plan(self.pass()) < PASSES_TO_TIME as u64 {
             return None;
         }
         let seen = &self.planning.seen_seconds;
