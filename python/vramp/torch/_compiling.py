@@ -19,7 +19,6 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import UnsupportedOperatorException
 
 from . import _dispatch
-from ._storages import with_flags_of
 from ._traits import traits_of
 from ._view import WeightView, call_with, views_in
 from ._weight import weight_with
@@ -112,9 +111,7 @@ def _laid_out(ticket: torch.Tensor, facts: Facts, shape: Sequence[int], strides:
 def _as_views_of(base: WeightView, result: Any) -> Any:
     if isinstance(result, list | tuple):
         return [_as_views_of(base, item) for item in result]
-    return with_flags_of(
-        result, rebuilt(base.kind_of_views(), base._ticket, facts_of(result), result.shape, result.stride())
-    )
+    return rebuilt(base.kind_of_views(), base._ticket, facts_of(result), result.shape, result.stride())
 
 
 def _defer(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NoReturn
@@ -184,4 +183,4 @@ def _is_other_wrapper(is_wrapper: Any, tensor: object) -> bool:
 
 # These convert a traceable tensor with `swap_tensors`, which refuses one that is in use. A guard needs only `.data`.
 for _module in (nn.modules.module, parametrize):
-    _module.is_traceable_wrapper_subclass = functools.partial(_is_other_wrapper, _module.is_traceable_wrapper_subclass)
+    _module.is_traceable_wrapper_subclass = partial(_is_other_wrapper, _module.is_traceable_wrapper_subclass)

@@ -89,7 +89,7 @@ def _make_room() -> None:
 
 
 def _hold(weights: Sequence[Held], run: Run[Held, Result]) -> Result:
-    hold, acquired, storages = _Hold(weights, False), [], {}
+    hold, acquired, storages = _Hold(weights, lasting=False), [], {}
     try:
         with hold.in_use:
             _list(hold)
