@@ -63,6 +63,19 @@ fn a_weight_larger_than_the_budget_is_read_while_the_others_stream() {
 }
 
 #[test]
+fn a_resident_weight_leaves_the_device_once_its_share_is_one() {
+    Machine::default().run(|gpu| {
+        let network = copied(gpu, None, &[4 * MIB, 16 * MIB]);
+        for (share, expected) in [(0.1, &[][..]), (1.0, &[1]), (0.1, &[])] {
+            gpu.models.set_share(network.model, 1, share).unwrap();
+            assert_eq!(on_host(gpu, &network), expected);
+            assert_eq!(network.stats().resident_bytes, 20 * MIB - expected.len() * 16 * MIB);
+        }
+        gpu.verify();
+    });
+}
+
+#[test]
 fn weights_on_the_host_come_back_when_memory_does() {
     Machine::capped(256 * MIB).run(|gpu| {
         let network = copied(gpu, None, &[32 * MIB; 6]);

@@ -71,8 +71,13 @@ SCHEMAS = {
 }
 
 
+@pytest.mark.parametrize("budget", [None, "2M"], ids=["streamed", "too large to stream"])
 @pytest.mark.parametrize("kind", SCHEMAS)
-def test_what_a_custom_operator_writes_is_kept(models, kind):
+def test_what_a_custom_operator_writes_is_kept(device, kind, budget):
+    models = pair(nn.Linear(WIDTH, (5 << 20) // 4 // WIDTH).requires_grad_(False), device)
+    assert_alike(models)
+    vramp.torch.set_budget(models[0], budget)
+
     def bump(weight, writes):
         if writes:
             weight.data[1].add_(1)
@@ -88,6 +93,9 @@ def test_what_a_custom_operator_writes_is_kept(models, kind):
     finally:
         library._destroy()
     assert_alike(models)
+    vramp.torch.set_budget(models[0], None)
+    with vramp.torch.held(models[0]):
+        assert same(*(model.weight + 0 for model in models))
 
 
 @torch.library.custom_op("reading::tripled", mutates_args=[])

@@ -35,7 +35,11 @@ def test_a_model_that_accelerate_dispatched_is_taken_over(device, llama, tmp_pat
         accelerate.cpu_offload(llama, device)
     else:
         accelerate.disk_offload(llama, tmp_path, device)
-    assert llama.lm_head.weight.is_meta and same(logits(offload(llama), prompt), expected)
+    for refused in ({"keep": ["nothing"]}, {"budget": 1}):
+        with pytest.raises(vramp.Error):
+            offload(llama, **refused)
+        assert llama.lm_head.weight.is_meta and same(logits(llama, prompt), expected)
+    assert same(logits(offload(llama), prompt), expected)
     assert is_streamed(llama.lm_head.weight) and len(list(llama.parameters())) == count
 
 

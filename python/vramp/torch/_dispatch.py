@@ -79,8 +79,8 @@ def _kind_of_call(traits: Traits, arguments: Arguments) -> Hashable:
 
 
 def _is_suspected(traits: Traits, call: Hashable, weight: StreamedWeight) -> bool:
-    """A custom operator may write more than its schema says. Checking that needs room for a copy."""
-    return traits.hides_writes or (weight.is_written_by.get(call, True) and weight.can_stream())
+    """A custom operator may write more than its schema says."""
+    return traits.hides_writes or weight.is_written_by.get(call, True)
 
 
 def _one_by_one(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -159,11 +159,11 @@ def _capacity(members: list[Member]) -> int:
 def offload(target: object, options: Options, device: Device, budget: Size | None, progress: bool) -> None:
     # Tensors made in inference mode could never be used outside it.
     with torch.inference_mode(False), torch.no_grad():
-        for model in _targets.models_in(target).values():
-            _accelerate.remove_hooks(model)
-        changes = [_Change(model, own_options) for model, own_options in _targets.to_offload(target, options)]
-        backend = _backend.Backend(device)
         with contextlib.ExitStack() as undo:
+            for model in _targets.models_in(target).values():
+                _accelerate.remove_hooks(model, undo)
+            changes = [_Change(model, own_options) for model, own_options in _targets.to_offload(target, options)]
+            backend = _backend.Backend(device)
             stores = {change.model: undo.enter_context(change.open_store(backend, budget)) for change in changes}
             advice = "raise `max_host`, or stream it from its safetensors files with `weights=`, in their dtype"
             _host.require_room(backend, sum(map(_Change.new_host_bytes, changes)), "a copy of the weights", advice)

@@ -56,9 +56,7 @@ class OffloadStats(ModelStats):
 
 def placement_of(name: str, weight: StreamedWeight) -> Placement:
     if weight.ordinary is not None or weight.declared is None:
-        is_trained = weight.declared is None and weight.is_anchored
-        reason = "being trained, so spill pages it" if is_trained else "other code has its address"
-        return Placement(name, weight.size, weight.size, STAYS, reason)
+        return Placement(name, weight.size, weight.size, STAYS, weight.why_ordinary)
     resident = weight.store.resident_bytes(weight.declared)
     if resident == weight.size:
         place, reason = STAYS, "there is room for it"

@@ -85,6 +85,7 @@ class StreamedWeight:
         self.lender: Shard | None = None
         # A use of the ordinary storage that never ends.
         self._anchor: torch.Tensor | None = None
+        self.why_ordinary = "other code has its address"
         # For each kind of call of a custom operator that has been checked, whether it wrote more than its schema says.
         self.is_written_by: dict[Hashable, bool] = {}
         # While it is held, a kernel that may write has been given its declared addresses.
@@ -169,9 +170,19 @@ class StreamedWeight:
 
     def written_while_held(self) -> torch.Tensor | None:
         """Its bytes, if they are no longer the store's. It must still be held."""
-        self.backend.finish()
-        present, self.is_exposed = self.read(0, self.size), False
+        present, self.is_exposed = self.bytes_in(self.mapped), False
         return None if torch.equal(present, self.read(0, self.size)) else present
+
+    def snapshot(self) -> torch.Tensor:
+        """Its bytes, to compare with `bytes_in` after a kernel has run."""
+        purpose = f"checking whether a kernel writes `{self.name}`"
+        _host.require_room(self.backend, 2 * self.size, purpose, "raise `max_host`")
+        return self.read(0, self.size)
+
+    def bytes_in(self, held: torch.UntypedStorage) -> torch.Tensor:
+        """What all queued work leaves in the storage that `acquire` gave."""
+        self.backend.finish()
+        return bytes_of(held)[: self.size].to("cpu", copy=True) if held is self.mapped else self.read(0, self.size)
 
     def borrow(self, entry: Entry) -> None:
         self._declare(FileSource(entry.shard.path, entry.offset))
@@ -259,6 +270,7 @@ class StreamedWeight:
         """Anchors it, and frees the store's copy."""
         with _holds.changes:
             self.anchor()
+            self.why_ordinary = "being trained, so spill pages it"
             if self._undeclare is not None:
                 self._wait_for_users()
                 self.declared = self._reader = self.lease = None
@@ -283,6 +295,7 @@ class StreamedWeight:
             if error.code not in (ErrorCode.OUT_OF_ADDRESSES, ErrorCode.OUT_OF_HOST_MEMORY):
                 raise
             self.anchor()
+            self.why_ordinary = "it has changed, and there was no room to offload it again"
         else:
             self.ordinary = None
             ordinary_weights.pop(storage._cdata, None)

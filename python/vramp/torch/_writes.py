@@ -32,7 +32,11 @@ def run_writing(
             if weight.backend.is_capturing():
                 weight.anchor()
         declared = [weight for weight in weights if weight not in ordinary]
-        copied = [weight for weight in declared if weight in suspected and not weight.expose_if_held()]
+        checked = [weight for weight in declared if weight in suspected and not weight.expose_if_held()]
+        # The device has no room for a copy of these, so the kernel gets the weight itself.
+        snapshots = {weight: weight.snapshot() for weight in checked if not weight.can_stream()}
+        copied = [weight for weight in checked if weight not in snapshots]
+        rewritten: dict[StreamedWeight, torch.Tensor] = {}
         stand_ins: list[tuple[torch.Tensor, WeightView]] = []
 
         def run(held: Storages) -> tuple[Any, Storages, list[StreamedWeight]]:
@@ -43,9 +47,14 @@ def run_writing(
                 return stand_ins[-1][0]
 
             result = call_with(kernel, arguments, stand_in)
+            for weight, before in snapshots.items():
+                if not torch.equal(before, present := weight.bytes_in(held[weight])):
+                    rewritten[weight] = present
             return result, storages, [each for each in copied if not have_same_bytes(held[each], storages[each])]
 
         result, storages, changed = _holds.holding(declared, run, may_repeat=may_repeat)
+        for weight, values in rewritten.items():
+            weight.take_copy(values)
         if resized := [view._weight.name for stand_in, view in stand_ins if stand_in.shape != view.shape]:
             raise unsupported(f"`{resized[0]}` is offloaded, so {kernel} cannot resize it")
         for weight in changed:
@@ -57,7 +66,7 @@ def run_writing(
         stand_ins.clear()
         for weight in (*written, *changed):
             weight.settle()
-        return result, changed
+        return result, [*changed, *rewritten]
 
 
 def _with_originals(result: Any, stand_ins: list[tuple[torch.Tensor, WeightView]]) -> Any:

@@ -127,8 +127,8 @@ impl Budget {
     /// With `whole` bytes, nothing would stream.
     pub fn is_worth_growing(&self, offered: usize, whole: usize, pass: usize) -> bool {
         let (passes, gain) = (self.passes_since_plan(pass), offered.saturating_sub(self.planned));
-        // A small gain counts once the passes that have gone without it have copied as much as a new plan costs.
         let has_run_alone = self.turn_began_at <= self.planned_at;
+        // A small gain counts once the passes that have gone without it have copied as much as a new plan costs.
         let has_paid =
             has_run_alone && gain > 2 * GRAIN && gain as u64 * passes >= whole.saturating_sub(self.planned) as u64 / 8;
         let is_large = offered >= (whole + self.activation_bytes).min(self.planned + LEAST_GAIN.max(self.planned / 32));

@@ -12,7 +12,8 @@ impl Model {
             let why = format!("weight {id} cannot be read in place, since vramp has no copy of its source");
             return Err(ErrorKind::Unsupported.because(why));
         }
-        if std::mem::replace(&mut weight.share, share).is_some() != share.is_some() {
+        let may_be_resident = |share: f64| share < 1.0;
+        if std::mem::replace(&mut weight.share, share).map(may_be_resident) != share.map(may_be_resident) {
             self.planning.weights_changed();
         }
         Ok(())
