@@ -1,0 +1,97 @@
+"""The server of the ComfyUI checkout that COMFYUI_CHECKOUT names, short of memory, on vramp and on the original.
+
+It needs the GPU to itself. Its models take 17 GiB of disk, and COMFYUI_MODELS may name a folder that keeps them.
+"""
+
+import contextlib
+import os
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import pytest
+from on_gpu import needs
+from support import COMMAND, GIB, IMPORT_PATH, ROOT, environment
+
+sys.path.append(str(ROOT / "benches"))
+from comfyui_server import Server, device_memory, flux_workflow, watching_device_memory, write_models
+
+pytestmark = [
+    pytest.mark.skipif(not os.environ.get("COMFYUI_CHECKOUT"), reason="COMFYUI_CHECKOUT is not set"),
+    needs("comfy_aimdo"),
+]
+ACTIVE, PAGING = "is active in place of comfy-aimdo", "DynamicVRAM support detected and enabled"
+# Neither the text encoder's 9 GiB nor Flux's 7 GiB fit.
+USABLE = 5 * GIB
+# Room for the kernels and workspaces of cuBLAS and cuDNN, which are loaded late and stay.
+SLACK = GIB
+PIXELS, STEPS, ENDLESS = 512, 4, 1000
+PROMPTS = ["first", "second", "after an interrupt", "after an unload"]
+
+
+def image(server, text):
+    return server.digest(server.queue(flux_workflow(text, 0, STEPS, PIXELS)))
+
+
+def disturbed_run(server, seen):
+    server.wait_for_start()
+    seen.idle = device_memory("used")
+    with watching_device_memory() as used:
+        seen.images |= {text: image(server, text) for text in PROMPTS[:2]}
+    seen.peak = max(used)
+
+    endless = server.queue(flux_workflow("never finished", 0, ENDLESS, PIXELS))
+    server.interrupt_sampling(endless, ENDLESS)
+    seen.interrupted = server.events(endless)
+    seen.images["after an interrupt"] = image(server, "after an interrupt")
+
+    seen.loaded = device_memory("used")
+    server.unload_models()
+    with contextlib.suppress(RuntimeError):
+        server.wait_for("memory came back", lambda: device_memory("used") < seen.idle + SLACK, seconds=10)
+    seen.unloaded = device_memory("used")
+    seen.images["after an unload"] = image(server, "after an unload")
+
+
+@pytest.fixture(scope="module")
+def seen():
+    flags = [f"--reserve-vram={(device_memory('free') - USABLE) / GIB}"]
+    variables = environment(PYTHONPATH=os.pathsep.join([*IMPORT_PATH, os.environ.get("PYTHONPATH", "")]), VRAMP_WATCH=1)
+    seen = SimpleNamespace(images={})
+    with contextlib.ExitStack() as stack:
+        folder = os.environ.get("COMFYUI_MODELS") or stack.enter_context(tempfile.TemporaryDirectory())
+        original = stack.enter_context(Server(folder, flags, [], variables))
+        ours = stack.enter_context(Server(folder, flags, [COMMAND, "run", "--comfyui", "--"], variables))
+        write_models(folder)
+        # They start together but take turns, as one's memory would count against the other's reserve.
+        seen.expected = {text: image(original, text) for text in PROMPTS}
+        original.stop()
+        disturbed_run(ours, seen)
+        seen.log, seen.original_log = ours.log(), original.log()
+    return seen
+
+
+def test_one_server_pages_with_vramp_and_the_other_with_the_original(seen):
+    assert ACTIVE in seen.log and PAGING in seen.log
+    assert ACTIVE not in seen.original_log and PAGING in seen.original_log
+
+
+@pytest.mark.parametrize("text", PROMPTS)
+def test_the_image_is_the_originals(seen, text):
+    assert seen.images[text] == seen.expected[text]
+
+
+def test_each_text_gives_another_image(seen):
+    assert len(set(seen.images.values())) == len(PROMPTS)
+
+
+def test_the_reserve_stays_free(seen):
+    assert seen.peak < seen.idle + USABLE + SLACK
+
+
+def test_the_interrupt_stops_the_sampler(seen):
+    assert seen.interrupted["execution_interrupted"]["node_type"] == "KSampler"
+
+
+def test_unloading_gives_the_memory_back(seen):
+    assert seen.unloaded < seen.idle + SLACK < seen.loaded
