@@ -1,66 +1,113 @@
-"""ComfyUI sampling a 7 GiB Flux at 1024 by 1024: python comfyui.py FILE. It writes the file if that is missing."""
+"""ComfyUI on comfy-aimdo and on vramp, with the same flags. The two processes take turns at each cell."""
 
 from __future__ import annotations
 
-import itertools
+import contextlib
 import json
 import os
-import statistics
+import subprocess
 import sys
-import time
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import comfyui_flux
-from device import GIB, MIB
+import comfyui_server
+from device import GIB
+from offload import MODELS_VARIABLE
+from spill import link_bytes_per_second
+from tables import Row, print_rows
 
-STEPS, PIXELS = 12, 1024
-LIMITS = {"everything fits": 0, "5 GiB": 5 * GIB, "3 GiB": 3 * GIB}
-
-
-def measure(path: str, name: str, digests: list[str]) -> Iterator[tuple[str, float]]:
-    import torch
-    from torch_step import device_memory_in_use
-
-    stamps, used = [], []
-
-    def after_step(step: int) -> None:
-        torch.cuda.synchronize()
-        stamps.append(time.perf_counter())
-        if step == STEPS - 1:
-            used.append(device_memory_in_use())
-
-    comfyui_flux.limit(LIMITS[name])
-    start = time.perf_counter()
-    model = comfyui_flux.load(path)
-    for run in ("first", "second"):
-        digests.append(comfyui_flux.sample(model, PIXELS, STEPS, after_step))
-        steps = [later - earlier for earlier, later in itertools.pairwise(stamps)]
-        print(name, run, *(f"{seconds * 1e3:.0f}" for seconds in steps), file=sys.stderr)
-        yield f"{name}, {run} image: to the first step, ms", (stamps[0] - start) * 1e3
-        yield f"{name}, {run} image: median step, ms", statistics.median(steps) * 1e3
-        yield f"{name}, {run} image: all {STEPS} steps, ms", (stamps[-1] - start) * 1e3
-        stamps.clear()
-        start = time.perf_counter()
-    yield f"{name}: resident weights, MiB", model.loaded_size() / MIB
-    yield f"{name}: the device's memory in use, MiB", max(used) / MIB
+STEPS, WORKFLOW_GIB = 12, 5
+FAMILIES = ("flux", "wan")
+# The endings of the names of each one's files.
+VARIANTS = {
+    "plain": [""],
+    "LoRA": ["", "_lora"],
+    "fp8": ["_fp8"],
+    "scaled fp8": ["_scaled_fp8"],
+    "block loop": [""],
+    "converted": [""],
+    "from disk": [""],
+}
+WORKFLOW = "workflow"
+HERE = Path(__file__).resolve().parent
+LAUNCHERS = {"comfy-aimdo": [], "vramp": [f"{os.environ['VRAMP_BUILD_DIR']}/vramp", "run", "--comfyui", "--"]}
 
 
-def main(path: str) -> None:
-    exists = os.path.exists(path)
-    comfyui_flux.start(paging=exists)
-    if not exists:
-        comfyui_flux.write_model(path, 3072, 6, 12)
-        print(json.dumps({}))
-        return
-    figures: dict[str, float] = {}
-    digests: list[str] = []
-    for name in LIMITS:
-        figures |= measure(path, name, digests)
-        comfyui_flux.unload_everything()
-    # The first image of a process differs from all later ones, with any loader.
-    figures |= {"digest of the first image": int(digests[0][:6], 16), "digest of the last": int(digests[-1][:6], 16)}
-    print(json.dumps(figures | {"different images after the first": len(set(digests[1:]))}))
+class Cell(NamedTuple):
+    family: str
+    variant: str
+    # Zero is the whole device.
+    usable_gib: int
+
+    def __str__(self) -> str:
+        return f"{self.family.title()}, {self.variant}, {f'{self.usable_gib} GiB' if self.usable_gib else 'all'}"
+
+    def files(self) -> list[str]:
+        return [self.family + ending for ending in VARIANTS[self.variant]]
 
 
-if __name__ == "__main__":
-    main(sys.argv[1])
+def ask(worker: subprocess.Popen[str], cell: Cell) -> dict[str, Any]:
+    assert worker.stdin is not None and worker.stdout is not None
+    print(json.dumps(cell), file=worker.stdin, flush=True)
+    if not (answer := worker.stdout.readline()):
+        raise RuntimeError(f"{cell} failed")
+    return dict(json.loads(answer))
+
+
+def pair(key: str, answers: list[dict[str, Any]]) -> str:
+    return "; ".join(f"{answer[key]:,.0f}" for answer in answers)
+
+
+def sampler_rows(folder: str, cells: list[Cell]) -> Iterator[tuple[str, Row]]:
+    with contextlib.ExitStack() as stack:
+        commands = (
+            [*launcher, sys.executable, str(HERE / "comfyui_cells.py"), folder] for launcher in LAUNCHERS.values()
+        )
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        workers = [stack.enter_context(subprocess.Popen(command, **pipes)) for command in commands]
+        comfyui_server.write_models(folder, [name for cell in cells for name in cell.files()])
+        # A process's first image also loads the kernels.
+        for worker in workers:
+            ask(worker, cells[0])
+        link = link_bytes_per_second()
+        compute: dict[tuple[str, str], float] = {}
+        for index, cell in enumerate(cells):
+            order = -1 if index % 2 else 1
+            theirs, ours = answers = [ask(worker, cell) for worker in workers[::order]][::order]
+            if not cell.usable_gib:
+                compute[cell[:2]] = min(theirs["step"], ours["step"])
+            limit = max(compute[cell[:2]], 1e3 * theirs["missing"] / link) if cell[:2] in compute else ""
+            is_same = all(theirs[key] == ours[key] for key in ("first digest", "second digest"))
+            row: Row = {"Limit": limit, "Step": pair("step", answers), "Speed-up": theirs["step"] / ours["step"]}
+            row |= {"First image": pair("first", answers), "Second image": pair("second", answers)}
+            yield str(cell), row | {"Memory, MiB": pair("memory", answers), "Images": "same" if is_same else "DIFFER"}
+
+
+def workflow_row(folder: str) -> Row:
+    flags = [f"--reserve-vram={comfyui_server.device_memory('total') / GIB - WORKFLOW_GIB}"]
+    with contextlib.ExitStack() as stack:
+        servers = [stack.enter_context(comfyui_server.Server(folder, flags, it)) for it in LAUNCHERS.values()]
+        comfyui_server.write_models(folder)
+        for server in servers:
+            server.wait_for_start()
+        theirs, ours = answers = [comfyui_server.run_twice(server) for server in servers]
+    row: Row = {"First image": pair("first", answers), "Second image": pair("second", answers)}
+    is_same = all(theirs[key] == ours[key] for key in ("first digest", "second digest"))
+    return row | {"Memory, MiB": pair("memory", answers), "Images": "same" if is_same else "DIFFER"}
+
+
+def report(variants: list[str], usable: list[int]) -> bool:
+    """Prints the table, and says whether the images were the same throughout."""
+    cells = [Cell(family, it, size) for family in FAMILIES for it in variants if it != WORKFLOW for size in usable]
+    rows: dict[str, Row] = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = os.environ.get(MODELS_VARIABLE, scratch)
+        for name, row in sampler_rows(folder, cells) if cells else ():
+            print(f"{name}: {row}", file=sys.stderr)
+            rows[name] = row
+        if WORKFLOW in variants:
+            rows[f"The whole workflow, {WORKFLOW_GIB} GiB"] = workflow_row(folder)
+    print_rows("ms for comfy-aimdo; for vramp", rows)
+    return all(row["Images"] == "same" for row in rows.values())

@@ -1,4 +1,4 @@
-"""Writes random-weight models that ComfyUI's loaders accept: python comfyui_models.py FOLDER full|tiny NAME...
+"""Writes random-weight models that ComfyUI's loaders accept: python comfyui_models.py FOLDER NAME...
 
 FOLDER is laid out as ComfyUI's `models`. Tensors have the names and types of the published checkpoints.
 """
@@ -22,16 +22,10 @@ FP8 = "float8_e4m3fn"
 # The name in a safetensors header, and the size.
 TYPES = {"float32": ("F32", 4), "bfloat16": ("BF16", 2), "float16": ("F16", 2), FP8: ("F8_E4M3", 1)}
 # The width, then the count of each kind of block.
-SIZES: dict[str, dict[str, tuple[int, ...]]] = {
-    "flux": {"full": (3072, 6, 12), "tiny": (256, 2, 2)},
-    "wan": {"full": (5120, 10), "tiny": (256, 2)},
-}
+SIZES = {"flux": (3072, 6, 12), "wan": (5120, 10)}
 # 1024 by 1024 is 4,096 tokens. Nine frames of 832 by 480 are 4,680.
-LATENTS: dict[str, dict[str, tuple[int, ...]]] = {
-    "flux": {"full": (1, 16, 128, 128), "tiny": (1, 16, 8, 8)},
-    "wan": {"full": (1, 16, 3, 60, 104), "tiny": (1, 16, 2, 8, 8)},
-}
-VARIANTS = ("", "_fp8", "_scaled_fp8", "_mixed", "_lora", "_fp8_lora")
+LATENTS: dict[str, tuple[int, ...]] = {"flux": (1, 16, 128, 128), "wan": (1, 16, 3, 60, 104)}
+VARIANTS = ("", "_fp8", "_scaled_fp8", "_lora")
 NAMES = (*(family + variant for family in SIZES for variant in VARIANTS), "t5xxl", "clip_l", "flux_vae")
 TEXT_WIDTH, POOLED_WIDTH, LORA_RANK = 4096, 768, 32
 STAGING_BYTES = 32 << 20
@@ -206,7 +200,7 @@ def lora(model: Tensors, kohya: bool) -> Tensors:
     return stored_as("bfloat16", tensors)
 
 
-def describe(name: str, size: str = "full") -> tuple[str, Tensors]:
+def describe(name: str) -> tuple[str, Tensors]:
     """A model's path within the folder, and its tensors. ComfyUI fixes the sizes of the encoders and the VAE."""
     if name not in NAMES:
         raise ValueError(f"{name} is none of {', '.join(NAMES)}")
@@ -215,19 +209,17 @@ def describe(name: str, size: str = "full") -> tuple[str, Tensors]:
     if name == "flux_vae":
         return f"vae/{name}.safetensors", flux_vae()
     family, _, variant = name.partition("_")
-    width, *blocks = SIZES[family][size]
+    width, *blocks = SIZES[family]
     # With twice the blocks, a file in fp8 is as large as the others.
     blocks = [2 * count if "fp8" in variant else count for count in blocks]
     tensors = flux(width, *blocks) if family == "flux" else wan(width, *blocks)
-    file = f"{name}.safetensors" if size == "full" else f"{name}_{size}.safetensors"
-    if variant.endswith("lora"):
+    file = f"{name}.safetensors"
+    if variant == "lora":
         return f"loras/{file}", lora(tensors, kohya=family == "flux")
     if variant == "fp8":
         tensors = stored_as(FP8, tensors)
     elif variant == "scaled_fp8":
         tensors = scaled_fp8(tensors, multiplies_in_fp8=family == "flux")
-    elif variant == "mixed":
-        tensors = mixed(tensors)
     return f"diffusion_models/{file}", tensors
 
 
@@ -265,7 +257,7 @@ def write_file(path: str | Path, tensors: Tensors, seed: int = 0) -> None:
     os.replace(partial, path)
 
 
-def write(folder: str | Path, names: Iterable[str], size: str = "full") -> dict[str, Path]:
+def write(folder: str | Path, names: Iterable[str]) -> dict[str, Path]:
     """Writes those that are missing, all at once. Gives the path of each."""
     import torch
 
@@ -273,7 +265,7 @@ def write(folder: str | Path, names: Iterable[str], size: str = "full") -> dict[
     torch.empty(1, device="cuda" if torch.cuda.is_available() else "cpu")
 
     def write_one(name: str) -> tuple[str, Path]:
-        file, tensors = describe(name, size)
+        file, tensors = describe(name)
         if not (path := Path(folder, file)).exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             write_file(path, tensors)
@@ -283,16 +275,15 @@ def write(folder: str | Path, names: Iterable[str], size: str = "full") -> dict[
         return dict(threads.map(write_one, dict.fromkeys(names)))
 
 
-def sampler_inputs(family: str, size: str = "full") -> tuple[tuple[int, ...], list[Any]]:
+def sampler_inputs(family: str) -> tuple[tuple[int, ...], list[Any]]:
     """The latent's shape and the conditioning, for `comfy.sample.sample`."""
     import torch
 
     random = torch.Generator().manual_seed(1)
-    text = torch.randn(1, 512 if size == "full" else 16, TEXT_WIDTH, generator=random)
+    text = torch.randn(1, 512, TEXT_WIDTH, generator=random)
     extras = {"pooled_output": torch.randn(1, POOLED_WIDTH, generator=random)} if family == "flux" else {}
-    return LATENTS[family][size], [[text, extras]]
+    return LATENTS[family], [[text, extras]]
 
 
 if __name__ == "__main__":
-    write(sys.argv[1], sys.argv[3:], sys.argv[2])
-    print(json.dumps({}))
+    write(sys.argv[1], sys.argv[2:])

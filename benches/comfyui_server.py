@@ -1,7 +1,4 @@
-"""ComfyUI's own server running the whole Flux workflow: python comfyui_server.py FOLDER [COMFYUI'S FLAGS]
-
-FOLDER is that of comfyui_models.py, and missing models are written to it. With `--cpu`, Flux and its image are tiny.
-"""
+"""ComfyUI's own server, and the whole Flux workflow for it."""
 
 from __future__ import annotations
 
@@ -34,12 +31,13 @@ MODELS = ("flux", "t5xxl", "clip_l", "flux_vae")
 # Only these nodes reach the network. The manager, and a front end from GitHub, are off unless asked for.
 OFFLINE = ("--disable-api-nodes", "--disable-all-custom-nodes", "--disable-auto-launch")
 SECONDS_BEFORE_HUNG = 300
+PAGING = "DynamicVRAM support detected and enabled"
 TEXTS = {"first": "a lighthouse in a storm", "second": "a bowl of pears on a blue table"}
 
 
-def flux_workflow(text: str, seed: int, steps: int = 12, pixels: int = 1024, size: str = "full") -> Workflow:
+def flux_workflow(text: str, seed: int, steps: int = 12, pixels: int = 1024) -> Workflow:
     """ComfyUI skips a node whose inputs it has seen, so only a new text makes all three models run."""
-    flux, t5xxl, clip_l, vae = (Path(comfyui_models.describe(name, size)[0]).name for name in MODELS)
+    flux, t5xxl, clip_l, vae = (Path(comfyui_models.describe(name)[0]).name for name in MODELS)
     # With a guidance scale of 1, the negative prompt is not used.
     links = {"model": ["flux", 0], "positive": ["text", 0], "negative": ["text", 0], "latent_image": ["latent", 0]}
     settings = {"seed": seed, "steps": steps, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 1}
@@ -56,11 +54,10 @@ def flux_workflow(text: str, seed: int, steps: int = 12, pixels: int = 1024, siz
     return {name: {"class_type": kind, "inputs": inputs} for name, (kind, inputs) in nodes.items()}
 
 
-def write_models(folder: str | Path, size: str = "full") -> None:
+def write_models(folder: str | Path, names: Sequence[str] = MODELS) -> None:
     """Another process writes them, so that this one holds no GPU memory."""
-    if missing := [name for name in MODELS if not Path(folder, comfyui_models.describe(name, size)[0]).exists()]:
-        command = [sys.executable, comfyui_models.__file__, str(folder), size, *missing]
-        subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
+    if missing := [name for name in names if not Path(folder, comfyui_models.describe(name)[0]).exists()]:
+        subprocess.run([sys.executable, comfyui_models.__file__, str(folder), *missing], check=True)
 
 
 def free_port() -> int:
@@ -189,7 +186,7 @@ def start_nvidia_smi(figure: str, *options: str) -> subprocess.Popen[bytes]:
 
 
 def device_memory(figure: str) -> int:
-    """The bytes that are "used" or "free", over all processes."""
+    """The bytes that are "used", "free" or the "total", over all processes."""
     return int(start_nvidia_smi(figure).communicate()[0]) * MIB
 
 
@@ -214,22 +211,14 @@ def watching_device_memory() -> Iterator[list[int]]:
     used.append(device_memory("used"))
 
 
-def main(folder: str, *flags: str) -> None:
-    on_cpu = "--cpu" in flags
-    size, pixels = ("tiny", 64) if on_cpu else ("full", 1024)
-    figures: dict[str, float] = {}
-    with Server(folder, flags) as server:
-        write_models(folder, size)
-        server.wait_for_start()
-        with contextlib.nullcontext([0]) if on_cpu else watching_device_memory() as used:
-            for run, text in TEXTS.items():
-                prompt = server.queue(flux_workflow(text, 0, pixels=pixels, size=size))
-                figures[f"{run} prompt, ms"] = round(server.seconds(prompt) * 1e3)
-                figures[f"digest of the {run} image"] = int(server.digest(prompt)[:6], 16)
-        # ComfyUI falls back to its older loader if paging does not start, and only these lines tell.
-        print(*re.findall(r".*(?:DynamicVRAM|in place of).*", server.log()), sep="\n", file=sys.stderr)
-    print(json.dumps(figures | {"the device's peak memory in use, MiB": max(used) / MIB}))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def run_twice(server: Server) -> dict[str, float | str]:
+    """The milliseconds and the digest of each prompt, and the most MiB by which the device's use grew."""
+    figures: dict[str, float | str] = {}
+    with watching_device_memory() as used:
+        for run, text in TEXTS.items():
+            prompt = server.queue(flux_workflow(text, 0))
+            figures |= {run: server.seconds(prompt) * 1e3, f"{run} digest": server.digest(prompt)}
+    # ComfyUI falls back to its older loader if paging does not start, and only its log tells.
+    if PAGING not in server.log():
+        raise server.failure("paging did not start")
+    return figures | {"memory": (max(used) - used[0]) / MIB}

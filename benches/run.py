@@ -13,13 +13,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import comfyui
 import offload
 import spill
-from comfyui_flux import CHECKOUT_VARIABLE
+from comfyui_client import CHECKOUT_VARIABLE
 from tables import print_columns
 
 ASYNC_BACKEND = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
-COMPAT = Path(__file__).resolve().parents[1] / "python" / "vramp" / "compat"
 BENCHMARKS = (
     "calls",
     "start-up",
@@ -79,13 +79,6 @@ def jobs(benchmark: str, options: argparse.Namespace) -> Iterator[Job]:
                 yield Job("torch-memory-saver", ["sleep.py", "torch-memory-saver"], native)
         yield Job("vramp", ["sleep.py", "vramp"], native)
         yield Job("vramp, cudaMallocAsync", ["sleep.py", "vramp"], ASYNC_BACKEND)
-    elif benchmark == "comfyui":
-        with tempfile.TemporaryDirectory() as folder:
-            arguments = ["comfyui.py", f"{folder}/flux.safetensors"]
-            ours = {"PYTHONPATH": os.pathsep.join([str(COMPAT), os.environ["PYTHONPATH"]])}
-            run(Job("writing the model", arguments, ours))
-            yield Job("vramp", arguments, ours)
-            yield from (Job(name, arguments) for name in peers)
     else:
         for way in ("driver", "heap", "capped heap", "graph"):
             yield from (Job(way, ["traces.py", way, str(path.resolve())]) for path in options.traces)
@@ -110,6 +103,9 @@ def main() -> int:
     )
     parser.add_argument("--workloads", nargs="+", choices=spill.WORKLOADS, default=spill.WORKLOADS, help="for `spill`")
     parser.add_argument("--passes", type=int, default=spill.PASSES, help="for each PyTorch row of `spill`")
+    variants = [*comfyui.VARIANTS, comfyui.WORKFLOW]
+    parser.add_argument("--variants", nargs="+", choices=variants, default=variants, help="for `comfyui`")
+    parser.add_argument("--usable", nargs="+", type=int, default=[0, 5, 3], metavar="GIB", help="likewise; 0 is all")
     options = parser.parse_args()
     if options.passes < 1:
         parser.error("--passes needs at least 1")
@@ -117,13 +113,17 @@ def main() -> int:
         parser.error(f"there is no benchmark {unknown.pop()!r}")
     if "traces" in options.benchmarks and not options.traces:
         parser.error("`traces` needs --traces")
-    possible = [name for name in BENCHMARKS if name != "comfyui" or CHECKOUT_VARIABLE in os.environ]
+    has_comfyui = CHECKOUT_VARIABLE in os.environ and is_installed("comfy-aimdo")
+    possible = [name for name in BENCHMARKS if name != "comfyui" or has_comfyui]
     if set(options.benchmarks) - set(possible):
-        parser.error(f"`comfyui` needs the path of a checkout in {CHECKOUT_VARIABLE}")
+        parser.error(f"`comfyui` needs comfy-aimdo, and the path of a checkout in {CHECKOUT_VARIABLE}")
     failed = False
     for benchmark in options.benchmarks or possible:
         if benchmark == "spill":
             failed |= not spill.report(options.workloads, options.passes)
+            continue
+        if benchmark == "comfyui":
+            failed |= not comfyui.report(options.variants, options.usable)
             continue
         columns: dict[str, dict[str, float]] = {}
         for job in jobs(benchmark, options):

@@ -6,7 +6,9 @@ from ctypes import POINTER, Structure, c_bool, c_char_p, c_double, c_int, c_int6
 ANY_OFFSET = 2**64 - 1
 GRAPH_STRICT = 1
 GRAPH_SERIAL_CAPTURES = 2
+GRAPH_REFUSE_BREAKS = 4
 REGION_PAGE_OUT_IN_HOOKS = 1
+REGION_SPREAD_MISSES = 2
 SOURCE_NEVER_LOCK = 1
 SOURCE_COPY = 2
 

@@ -20,13 +20,17 @@ class MallocGraph(Resource):
     It sees those that the thread inside `step()` makes on `stream`: a `torch.cuda.Stream` or a raw handle.
     PyTorch makes them only after `use_stream_ordered_allocator()`.
     With `strict`, a scope that departs from all its earlier visits raises an `Error` as it closes.
+    With `refuse_breaks`, an allocation that departs from them fails as if memory had run out.
     `serial_captures` promises that the CUDA graphs captured in it never run at once, so that they share scratch memory.
     """
 
-    def __init__(self, stream: Stream, *, strict: bool = False, serial_captures: bool = False) -> None:
+    def __init__(
+        self, stream: Stream, *, strict: bool = False, refuse_breaks: bool = False, serial_captures: bool = False
+    ) -> None:
         self._library, self._stream, handle = library(), stream_handle(stream), c_void_p()
         _pytorch.warn_unless_stream_ordered()
         flags = _abi.GRAPH_STRICT * bool(strict) | _abi.GRAPH_SERIAL_CAPTURES * bool(serial_captures)
+        flags |= _abi.GRAPH_REFUSE_BREAKS * bool(refuse_breaks)
         check(self._library.vramp_graph_create(self._stream, flags, handle))
         super().__init__(handle, self._library.vramp_graph_destroy)
         # These mirror the library, so that a `with` block can tell whether its scope was closed under it.

@@ -33,6 +33,9 @@ class Region(Resource):
     `page_out(offset, size)` saves a page before it is evicted. If it raises, the page stays, and the call that
     wanted the memory raises an `Error` caused by that exception. With `page_out_in_hooks` it may also run inside
     the program's own allocations, so it must need no lock that an allocating thread holds.
+
+    With `spread_misses`, vramp chooses which weights miss, so that their copies overlap compute. It is for a program
+    that computes on the default stream, and copies its misses through two buffers in turn.
     """
 
     def __init__(
@@ -43,6 +46,7 @@ class Region(Resource):
         page_size: Size | None = None,
         page_out: Callable[[int, int], object] | None = None,
         page_out_in_hooks: bool = False,
+        spread_misses: bool = False,
         name: str | None = None,
     ) -> None:
         options = _abi.RegionOptions(ctypes.sizeof(_abi.RegionOptions))
@@ -54,6 +58,7 @@ class Region(Resource):
             options.flags = _abi.REGION_PAGE_OUT_IN_HOOKS if page_out_in_hooks else 0
         elif page_out_in_hooks:
             raise invalid("`page_out_in_hooks` needs a `page_out` callback")
+        options.flags |= _abi.REGION_SPREAD_MISSES * bool(spread_misses)
         destroy_postponed()
         self._library, self._device, handle = library(), device_number(device), c_void_p()
         check(self._library.vramp_region_create(self._device, byte_count(size, "size"), options, handle))

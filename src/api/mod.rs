@@ -9,6 +9,7 @@ mod models;
 mod planning;
 mod regions;
 mod scratch;
+mod spreading;
 mod streaming;
 mod unified;
 

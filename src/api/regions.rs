@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use smallvec::SmallVec;
 
 use super::limits::{check_reservation, checked_name};
+use super::spreading;
 use super::unified::make_way_for;
 use crate::clients::region::{PageState, Region, RegionOptions, RegionStats, Signature};
 use crate::device::{Devices, Locked};
@@ -35,6 +36,11 @@ impl Regions {
 
     pub fn create(&self, device: Ordinal, options: &RegionOptions) -> Result<RegionHandle> {
         check_reservation(options.size)?;
+        if options.spreads_misses && options.page_out.is_some() {
+            return Err(
+                ErrorKind::InvalidArgument.because("a region with a page-out callback cannot spread its misses")
+            );
+        }
         options.page_size.map(check_reservation).transpose()?;
         let device = self.devices.numbered(device)?.require_mapping()?;
         let (mut state, id) = (device.lock(), self.devices.new_handle(device));
@@ -67,14 +73,21 @@ impl Regions {
     pub fn fault(&self, handle: RegionHandle, offset: usize, size: usize) -> Result<Option<Signature>> {
         let mut state = lock_for_change(&self.devices, handle)?;
         // A pass over resident weights allocates nothing, so it would never notice that the headroom has gone.
-        if state.clients.regions.last_look.elapsed() > TIME_BETWEEN_LOOKS {
-            state.clients.regions.last_look = Instant::now();
-            look_for_room(&mut state, Requester::Api);
+        let (limits, (last_look, limits_then)) = (state.residency.arena.ledger.limits, state.clients.regions.last_look);
+        if last_look.elapsed() > TIME_BETWEEN_LOOKS || limits != limits_then {
+            if let Err(failure @ Failure::Callback { .. }) = look_for_room(&mut state, Requester::Api) {
+                return Err(explain(&state, failure, "make room for a fault"));
+            }
+            state.clients.regions.last_look = (Instant::now(), limits);
         }
+        let range = checked_range(find(&mut state, handle)?.1, offset, size)?;
+        spreading::review(&mut state, handle, &range)?;
         let (residency, region) = find(&mut state, handle)?;
-        let range = checked_range(region, offset, size)?;
         let resident = if residency.is_asleep() { None } else { region.pin_if_resident(residency, &range) };
         let signature = if resident.is_some() { resident } else { bring_in(&mut state, handle, &range)? };
+        let (residency, region) = find(&mut state, handle)?;
+        let is_timed = region.note_fault(residency, &range, signature.is_none());
+        state.clients.regions.awaiting_allocation = is_timed.then_some(handle.0);
         state.clients.regions.faults += 1;
         state.clients.regions.misses += u64::from(signature.is_none());
         Ok(signature)
@@ -116,7 +129,7 @@ impl Regions {
     pub fn prioritize(&self, handle: RegionHandle) -> Result<()> {
         let mut state = lock_for_change(&self.devices, handle)?;
         let (residency, region) = find(&mut state, handle)?;
-        region.set_watermark(residency, usize::MAX);
+        region.begin_turn(residency);
         residency.owners.prioritize(handle.0, true);
         make_way_for(&mut state, handle.0);
         Ok(())
@@ -128,13 +141,17 @@ impl Regions {
             .map(|(table, _)| table.owners.prioritize(handle.0, false))
     }
 
-    /// Sets the watermark whatever the floor, and evicts the unpinned pages above it.
+    /// Sets the watermark whatever the floor, and evicts the unpinned pages above it. If one cannot be saved, the
+    /// watermark stays where it was.
     pub fn set_watermark(&self, handle: RegionHandle, bytes: usize) -> Result<()> {
         let mut state = lock_for_change(&self.devices, handle)?;
         let (residency, region) = find(&mut state, handle)?;
+        let earlier = region.stats(residency).watermark;
         region.set_watermark(residency, bytes);
         let reach = Reach::Above { owner: handle.0, from: region.watermark_address() };
-        evict_now(&mut state, reach, usize::MAX, true).map(drop)
+        evict_now(&mut state, reach, usize::MAX, true).map(drop).inspect_err(|_| {
+            let _ = find(&mut state, handle).map(|(residency, region)| region.set_watermark(residency, earlier));
+        })
     }
 
     pub fn set_floor(&self, handle: RegionHandle, bytes: usize) -> Result<()> {
@@ -144,7 +161,7 @@ impl Regions {
     /// Evicts at least `bytes` from the top of the region if pins and the floor allow, and says how much went.
     pub fn evict(&self, handle: RegionHandle, bytes: usize) -> Result<usize> {
         let mut state = lock_for_change(&self.devices, handle)?;
-        find(&mut state, handle)?;
+        find(&mut state, handle)?.1.note_steering();
         evict_now(&mut state, Reach::Within(handle.0), bytes, true)
     }
 
@@ -240,8 +257,10 @@ fn evict_now(state: &mut Locked, reach: Reach, bytes: usize, waits: bool) -> Res
 }
 
 /// Gives way to another program that has taken memory, or lets the regions have back what it has returned.
-pub fn look_for_room(state: &mut Locked, requester: Requester) {
-    let Ok(mut room) = usize::try_from(state.residency.room().soft) else { return state.reclaim_towards(requester, 0) };
+pub fn look_for_room(state: &mut Locked, requester: Requester) -> Result<(), Failure> {
+    let Ok(mut room) = usize::try_from(state.residency.room().soft) else {
+        return state.reclaim_within(requester, false, 0);
+    };
     let State { residency, clients } = &mut **state;
     let regions = &mut clients.regions.by_id;
     let ranked = residency.owners.iter().map(|(id, _)| id);
@@ -249,4 +268,5 @@ pub fn look_for_room(state: &mut Locked, requester: Requester) {
     for id in yielded.iter().rev() {
         room = room.saturating_sub(regions.get_mut(id).map_or(0, |region| region.regain(residency, room)));
     }
+    Ok(())
 }

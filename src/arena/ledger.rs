@@ -7,10 +7,12 @@ use std::time::{Duration, Instant};
 const SPAN: Duration = Duration::from_millis(150);
 const PAST_SPANS: usize = 4;
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Limits {
     pub cap: Option<usize>,
     pub headroom: usize,
+    /// Like the headroom, but what others hold counts towards it.
+    pub reserve: usize,
 }
 
 /// Bytes that can still be taken. A negative figure is a standing shortfall.
@@ -18,7 +20,7 @@ pub struct Limits {
 pub struct Room {
     /// Before the cap or the device refuses.
     pub hard: isize,
-    /// Before eating into the headroom. Never more than `hard`.
+    /// Before eating into the headroom or the reserve. Never more than `hard`.
     pub soft: isize,
 }
 
@@ -135,9 +137,10 @@ impl Ledger {
         self.foreign = self.foreign.saturating_sub(bytes);
     }
 
-    /// What the device has beyond the headroom, whatever the cap.
+    /// What the device has beyond the headroom and the reserve, whatever the cap.
     pub fn spare_on_device(&self) -> isize {
-        self.total.cast_signed() - (self.foreign + self.held + self.limits.headroom.min(self.total)).cast_signed()
+        let left_alone = (self.foreign + self.limits.headroom.min(self.total)).max(self.limits.reserve.min(self.total));
+        self.total.cast_signed() - (self.held + left_alone).cast_signed()
     }
 
     pub fn room(&self) -> Room {
@@ -157,13 +160,22 @@ mod tests {
 
     fn ledger(cap: Option<usize>) -> (Ledger, Instant) {
         let now = Instant::now();
-        (Ledger::new(1000, 900, Limits { cap, headroom: 50 }, now), now)
+        (Ledger::new(1000, 900, Limits { cap, headroom: 50, reserve: 0 }, now), now)
     }
 
     #[test]
     fn headroom_is_not_taken_out_of_the_cap() {
         assert_eq!(ledger(Some(400)).0.room(), Room { hard: 400, soft: 400 });
         assert_eq!(ledger(None).0.room(), Room { hard: 900, soft: 850 });
+    }
+
+    #[test]
+    fn what_others_hold_counts_towards_the_reserve() {
+        for (reserve, soft) in [(150, 850), (400, 600), (usize::MAX, 0)] {
+            let (mut ledger, _) = ledger(None);
+            ledger.limits.reserve = reserve;
+            assert_eq!(ledger.room(), Room { hard: 900, soft });
+        }
     }
 
     #[test]

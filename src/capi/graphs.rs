@@ -18,6 +18,9 @@ pub const VRAMP_GRAPH_STRICT: u64 = 1;
 /// launched on one stream. They then share their scratch memory.
 pub const VRAMP_GRAPH_SERIAL_CAPTURES: u64 = 2;
 
+/// A graph flag, for finding breaks: an allocation that is a break fails as if memory had run out.
+pub const VRAMP_GRAPH_REFUSE_BREAKS: u64 = 4;
+
 fn handle(graph: *mut vramp_graph_t) -> GraphHandle {
     GraphHandle(from_handle(graph))
 }
@@ -32,13 +35,13 @@ pub unsafe extern "C" fn vramp_graph_create(
     guarded(|process| {
         // SAFETY: the pointer is valid or null.
         let out = unsafe { required(graph, "graph") }?;
-        if flags & !(VRAMP_GRAPH_STRICT | VRAMP_GRAPH_SERIAL_CAPTURES) != 0 {
+        let known = [VRAMP_GRAPH_STRICT, VRAMP_GRAPH_SERIAL_CAPTURES, VRAMP_GRAPH_REFUSE_BREAKS];
+        if flags & !known.iter().sum::<u64>() != 0 {
             return Err(ErrorKind::InvalidArgument.because(format!("{flags:#x} has unknown graph flags")));
         }
-        let [strict, serial_captures] = [VRAMP_GRAPH_STRICT, VRAMP_GRAPH_SERIAL_CAPTURES].map(|flag| flags & flag != 0);
-        out.write(to_handle(
-            process.graphs.create(convert::stream(stream), GraphOptions { strict, serial_captures })?.0,
-        ));
+        let [strict, serial_captures, refuses_breaks] = known.map(|flag| flags & flag != 0);
+        let options = GraphOptions { strict, serial_captures, refuses_breaks };
+        out.write(to_handle(process.graphs.create(convert::stream(stream), options)?.0));
         Ok(())
     })
 }

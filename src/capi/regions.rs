@@ -24,6 +24,10 @@ pub const VRAMP_MISS: u64 = 0;
 /// callback needs no lock that a thread may hold while it allocates.
 pub const VRAMP_REGION_PAGE_OUT_IN_HOOKS: u64 = 1;
 
+/// A region flag: vramp may choose which weights miss, so that their copies overlap compute. It is for a program that
+/// computes on the default stream, and copies its misses through two buffers in turn. It cannot go with a callback.
+pub const VRAMP_REGION_SPREAD_MISSES: u64 = 2;
+
 /// The most streams that one unpin can name.
 pub const VRAMP_MAX_STREAMS: usize = 1024;
 
@@ -69,14 +73,15 @@ pub unsafe extern "C" fn vramp_region_create(
         if !options.is_null() {
             // SAFETY: the pointer is valid, and zero is valid for every field.
             let options = unsafe { read_sized(options, "options") }?;
-            if options.flags & !VRAMP_REGION_PAGE_OUT_IN_HOOKS != 0 {
+            if options.flags & !(VRAMP_REGION_PAGE_OUT_IN_HOOKS | VRAMP_REGION_SPREAD_MISSES) != 0 {
                 return Err(
                     ErrorKind::InvalidArgument.because(format!("{:#x} has unknown region flags", options.flags))
                 );
             }
             let user_data = options.user_data.expose_provenance();
             converted.page_size = Some(options.page_size).filter(|size| *size > 0);
-            converted.page_out_in_hooks = options.flags != 0;
+            converted.page_out_in_hooks = options.flags & VRAMP_REGION_PAGE_OUT_IN_HOOKS != 0;
+            converted.spreads_misses = options.flags & VRAMP_REGION_SPREAD_MISSES != 0;
             converted.page_out = options.page_out.map(|save| -> PageOutCallback {
                 Arc::new(move |offset, size| {
                     let mut saved = false;

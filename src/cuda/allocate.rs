@@ -8,7 +8,8 @@ use crate::arena::ALIGNMENT;
 use crate::clients::graph::{Order, Plan, Ticket};
 use crate::clients::model::Activations;
 use crate::device::{Allocation, Devices, Locked, OnStream, Source};
-use crate::driver::{CaptureStatus, Pool, Stream};
+use crate::driver::{CaptureStatus, Code, Pool, Stream};
+use crate::os;
 use crate::residency::{Asker, Claim, Failure, Need, Requester, State};
 use crate::size::Bytes;
 use crate::timeline::{CaptureId, Lane, QueueId};
@@ -66,6 +67,7 @@ pub fn warmly(devices: &Devices, size: usize, stream: Stream) -> Warmly<'_> {
         return Warmly::Not;
     };
     let (State { residency, clients }, queue) = (&mut *on.state, on.lane.queue);
+    clients.regions.note_allocation(residency, queue);
     if clients.blocks.graphs.is_any_open() {
         return Warmly::BesideGraphs(on);
     }
@@ -140,9 +142,17 @@ fn beside_graphs(
         }
         Some((ticket, Plan::Place)) => return place_in_graph(devices, state, ticket, size, order, from_driver),
         Some((ticket, Plan::Heap)) => Some(ticket),
+        Some((ticket, Plan::Refuse)) => return refuse_break(&mut state, ticket, size),
         None => None,
     };
     from_heap(devices, state, ticket, size, order, from_driver)
+}
+
+#[cold]
+fn refuse_break(state: &mut Locked, ticket: Ticket, size: usize) -> Answer<usize> {
+    os::tell_user_once!("an allocation of {} was refused because it is a break in its malloc graph", Bytes(size));
+    void(state, Some(ticket), size);
+    Answer::Refused(Code::OUT_OF_MEMORY)
 }
 
 #[inline(always)]

@@ -57,7 +57,11 @@ fn spill<T>(
     }
     // A request that cannot fit whole has taken nothing so far.
     if state.residency.movable_page().is_some_and(|page| size > page) {
-        state.reclaim_within(Requester::Hook { asker: Asker { queue, graph: None }, can_follow: false }, true, size);
+        let _ = state.reclaim_within(
+            Requester::Hook { asker: Asker { queue, graph: None }, can_follow: false },
+            true,
+            size,
+        );
     }
     let provided = match provide(state, Terms::Spill) {
         Err(Failure::NoHostRoom(shortage)) => {

@@ -30,9 +30,11 @@ pub fn limits(settings: &Settings, index: usize, arena: &Arena) -> Limits {
     let total = arena.ledger.total;
     let usual = DEFAULT_HEADROOM.max(if arena.is_unified { total / UNIFIED_HEADROOM_DIVISOR } else { 0 });
     let bytes = |sizes: &DeviceSizes| sizes.for_device(index).map(|size| size.of(total));
+    let extra = bytes(&settings.extra_headroom).unwrap_or(0);
     Limits {
         cap: settings.cap(index, total),
-        headroom: bytes(&settings.headroom).unwrap_or(usual) + bytes(&settings.extra_headroom).unwrap_or(0),
+        headroom: bytes(&settings.headroom).unwrap_or(usual) + extra,
+        reserve: bytes(&settings.reserve).unwrap_or(0) + extra,
     }
 }
 

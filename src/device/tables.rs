@@ -6,9 +6,10 @@ use rustc_hash::FxHashMap;
 
 use super::blocks::Blocks;
 use super::peerings::Peerings;
+use crate::arena::Limits;
 use crate::clients::model::Model;
 use crate::clients::region::Region;
-use crate::driver::{Context, Ordinal, twice};
+use crate::driver::{Context, Ordinal, Stream, twice};
 use crate::pager::Pager;
 use crate::report::Traced;
 use crate::residency::{self, Asker, Clients, Holdings, Loss, OwnerId, Residency, Spare};
@@ -32,10 +33,29 @@ pub struct Profile {
 
 pub struct Regions {
     pub by_id: FxHashMap<OwnerId, Region>,
-    /// When a fault last looked for memory that another program has taken.
-    pub last_look: Instant,
+    /// When a fault last looked for memory that another program has taken, and the limits at that time.
+    pub last_look: (Instant, Limits),
+    /// The one whose latest fault is being timed.
+    pub awaiting_allocation: Option<OwnerId>,
     pub faults: u64,
     pub misses: u64,
+}
+
+impl Regions {
+    /// Call at each stream-ordered allocation outside a capture.
+    #[inline(always)]
+    pub fn note_allocation(&mut self, residency: &Residency, queue: QueueId) {
+        if self.awaiting_allocation.is_some() {
+            self.stamp_allocation(residency, queue);
+        }
+    }
+
+    #[cold]
+    fn stamp_allocation(&mut self, residency: &Residency, queue: QueueId) {
+        let is_computing = residency.timeline.key(queue).stream == Stream::LEGACY;
+        let timed = self.awaiting_allocation.take_if(|_| is_computing);
+        timed.and_then(|id| self.by_id.get_mut(&id)).into_iter().for_each(Region::note_allocation);
+    }
 }
 
 #[derive(Default)]
@@ -58,7 +78,9 @@ pub struct Tables {
 
 impl Tables {
     pub(super) fn new(profile: Profile, blocks: Blocks, traced: Option<Box<Traced>>) -> Self {
-        let regions = Regions { by_id: FxHashMap::default(), last_look: Instant::now(), faults: 0, misses: 0 };
+        let last_look = (Instant::now(), Limits::default());
+        let regions =
+            Regions { by_id: FxHashMap::default(), last_look, awaiting_allocation: None, faults: 0, misses: 0 };
         Self {
             profile,
             blocks,
@@ -94,10 +116,7 @@ impl Tables {
         }
         self.blocks.forget_context(residency, context);
         self.models.by_id.values_mut().for_each(|model| model.forget_context(residency, context));
-        if residency.timeline.any_context().is_none() {
-            // Uploads that were queued may never have run.
-            self.regions.by_id.values().for_each(|region| region.invalidate(residency, &(0..region.size())));
-        }
+        self.regions.by_id.values_mut().for_each(|region| region.forget_context(residency, context));
         residency.release_pool();
     }
 }

@@ -18,6 +18,7 @@ mod search;
 mod segments;
 mod simulate;
 mod slots;
+pub mod spread;
 #[cfg(test)]
 mod tests;
 mod timings;

@@ -5,6 +5,7 @@ use crate::device::limits;
 use crate::driver::Backend;
 use crate::error::{ErrorKind, Result};
 use crate::residency::Requester;
+use crate::settings::{HEADROOM, MAX_VRAM};
 
 impl Process {
     /// Changes settings by name, from text as it was typed. If one is refused, none changes.
@@ -27,7 +28,10 @@ impl Process {
         let host = &self.devices.host.budget;
         let max_host = settings.max_host.inspect(|limit| host.set_limit(*limit));
         drop(settings);
-        self.devices.locked().for_each(|mut state| state.reclaim_towards(Requester::Api, 0));
+        // ComfyUI sets the others, and expects no page-out callback before its next fault or allocation.
+        let is_urgent = changes.iter().any(|(name, _)| [MAX_VRAM.name, HEADROOM.name].contains(name));
+        let requester = if is_urgent { Requester::Api } else { Requester::Background };
+        self.devices.locked().for_each(|mut state| state.reclaim_towards(requester, 0));
         if max_host.is_some() && host.excess() > 0 {
             self.devices.free_host_memory(0);
         }

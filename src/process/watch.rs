@@ -52,7 +52,7 @@ impl Watch {
     /// One round.
     pub fn look_around(&self) {
         for mut state in self.devices.locked() {
-            look_for_room(&mut state, Requester::Background);
+            let _ = look_for_room(&mut state, Requester::Background);
             release_disused(&mut state);
             let State { residency, clients } = &mut *state;
             let blocks = &mut clients.blocks;

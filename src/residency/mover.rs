@@ -53,8 +53,7 @@ impl<C: Clients> Locked<'_, C> {
 
     fn drop_extent(&mut self, Victim { owner, addresses, .. }: Victim, cause: Cause) -> usize {
         let (State { residency, clients }, size) = (&mut **self, addresses.len());
-        residency.discard(owner, addresses.start);
-        residency.owners.note_evicted(owner, size);
+        residency.evict(owner, addresses.clone());
         clients.note_loss(Loss { owner, addresses, cause });
         size
     }

@@ -92,6 +92,12 @@ impl Residency {
         self.unback(start, vec![extent], &last_use);
     }
 
+    /// Likewise, as a loss that the program hears of.
+    pub fn evict(&mut self, id: OwnerId, addresses: Range<usize>) {
+        self.discard(id, addresses.start);
+        self.owners.note_evicted(id, addresses.len());
+    }
+
     /// Gives up all its extents, which `work` may use too. The result must end before the memory is really free.
     pub fn discard_all(&mut self, id: OwnerId, mut work: Marks) -> Marks {
         self.update(id, 0..usize::MAX, |extent| extent.last_use.merge(&work));

@@ -120,7 +120,11 @@ impl<C: Clients> Locked<'_, C> {
                 _ => Cause::Pressure,
             };
             table.timeline.progress(&table.last_use_of(victims, bytes));
-            let chosen = table.choose(victims, bytes, |_| true).collect();
+            let mut chosen: Vec<_> = table.choose(victims, bytes, |_| true).collect();
+            // All of these go, so their callbacks can run in the order of their addresses.
+            if matches!(terms.reach, Reach::Above { .. }) {
+                chosen.reverse();
+            }
             return self.demote(chosen, cause, terms.patience);
         }
         if step == Step::Spill {

@@ -124,17 +124,17 @@ impl<C: Clients> Locked<'_, C> {
 
     /// Makes room for as many of `bytes` as it can. With none, it reclaims down to the cap and the headroom.
     pub fn reclaim_towards(&mut self, requester: Requester, bytes: usize) {
-        self.reclaim_within(requester, false, bytes);
+        let _ = self.reclaim_within(requester, false, bytes);
     }
 
     /// Likewise, with `spares_headroom` as in `persist_within`.
-    pub fn reclaim_within(&mut self, requester: Requester, spares_headroom: bool, bytes: usize) {
-        let _ = self.serve(requester, spares_headroom, Patience::Limited, &mut |state, claim| {
+    pub fn reclaim_within(&mut self, requester: Requester, spares_headroom: bool, bytes: usize) -> Result<(), Failure> {
+        self.serve(requester, spares_headroom, Patience::Limited, &mut |state, claim| {
             state.residency.make_room(bytes, claim).map_err(|need| match need {
                 Need::Memory(shortfall) => Need::Memory(Shortfall { required: 0, ..shortfall }),
                 other => other,
             })
-        });
+        })
     }
 
     fn serve(

@@ -78,7 +78,11 @@ table! {
     }
     EXTRA_HEADROOM, extra_headroom: DeviceSizes {
         variable: "VRAMP_EXTRA_HEADROOM", flag: None, scope: AnyTime, default: Is("0"), words: &[(OFF, "0")],
-        help: "What is added to the headroom, whether that was given or is the default",
+        help: "What is added to the headroom and the reserve, whether they were given or are the defaults",
+    }
+    RESERVE, reserve: DeviceSizes {
+        variable: "VRAMP_RESERVE", flag: None, scope: AnyTime, default: Is("0"), words: &[(OFF, "0")],
+        help: "How much of the device is left to the driver and other programs, whether they use it or not",
     }
     MAX_HOST, max_host: Option<Size> {
         variable: "VRAMP_MAX_HOST", flag: Some("max-host"), scope: AnyTime, default: Means("75%"),

@@ -223,7 +223,8 @@ fn a_captured_weight_stays_through_pressure_until_the_program_evicts_it() {
 #[test]
 fn serial_captures_share_their_scratch_and_not_their_results() {
     Machine::default().run(|gpu| {
-        let graph = gpu.graphs.create(gpu.stream, GraphOptions { serial_captures: true, strict: false }).unwrap();
+        let graph =
+            gpu.graphs.create(gpu.stream, GraphOptions { serial_captures: true, ..GraphOptions::default() }).unwrap();
         let layer = || {
             gpu.scope(graph, "layer", || {
                 gpu.free(gpu.alloc(32 * MIB));

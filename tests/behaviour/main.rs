@@ -25,6 +25,7 @@ mod rogues;
 mod sharing_the_device;
 mod sleep;
 mod spill;
+mod spreading;
 mod streaming;
 mod stress;
 mod support;

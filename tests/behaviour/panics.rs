@@ -10,7 +10,7 @@ use crate::support::*;
 fn later_calls_are_refused_and_results_can_still_be_read() {
     Machine::capped(64 * MIB).run(|gpu| {
         let page_out = Some(Arc::new(|_, _| -> bool { panic!("a bug") }) as _);
-        let options = RegionOptions { size: 32 * MIB, page_out, page_out_in_hooks: true, page_size: None };
+        let options = RegionOptions { size: 32 * MIB, page_out, page_out_in_hooks: true, ..RegionOptions::default() };
         let (result, region) = (gpu.alloc(4 * MIB), gpu.regions.create(Ordinal(0), &options).unwrap());
         gpu.touch(region, 0, 1).unwrap();
         assert_eq!(gpu.cuda.alloc(48 * MIB).unwrap_err().code, Code::UNKNOWN);

@@ -14,13 +14,13 @@ from on_gpu import needs
 from support import COMMAND, GIB, IMPORT_PATH, ROOT, environment
 
 sys.path.append(str(ROOT / "benches"))
-from comfyui_server import Server, device_memory, flux_workflow, watching_device_memory, write_models
+from comfyui_server import PAGING, Server, device_memory, flux_workflow, watching_device_memory, write_models
 
 pytestmark = [
     pytest.mark.skipif(not os.environ.get("COMFYUI_CHECKOUT"), reason="COMFYUI_CHECKOUT is not set"),
     needs("comfy_aimdo"),
 ]
-ACTIVE, PAGING = "is active in place of comfy-aimdo", "DynamicVRAM support detected and enabled"
+ACTIVE = "is active in place of comfy-aimdo"
 # Neither the text encoder's 9 GiB nor Flux's 7 GiB fit.
 USABLE = 5 * GIB
 # Room for the kernels and workspaces of cuBLAS and cuDNN, which are loaded late and stay.

@@ -40,6 +40,7 @@ fn set(sim: &mut Sim, key: &str, value: usize) -> Option<()> {
             "max_registered_bytes" => sim.features.max_registered_bytes = value,
             "module_bytes" => sim.features.module_bytes = value,
             "link_picoseconds_per_byte" => sim.link.picoseconds_per_byte = value,
+            "pause_ns" => sim.link.pause(value),
             "read_only_registration" => sim.features.read_only_registration = value != 0,
             "free_lag_ms" => {
                 sim.devices.iter_mut().for_each(|device| device.set_free_lag(Duration::from_millis(value as u64)));

@@ -23,6 +23,10 @@ impl Link {
         self.picoseconds += bytes as u128 * self.picoseconds_per_byte as u128;
     }
 
+    pub fn pause(&mut self, nanoseconds: usize) {
+        self.picoseconds += nanoseconds as u128 * 1000;
+    }
+
     pub fn now(&self) -> Time {
         Time { host: Instant::now(), picoseconds: self.picoseconds }
     }

@@ -65,6 +65,8 @@ pub struct GraphOptions {
     pub strict: bool,
     /// The program never runs two of the CUDA graphs that it captures here at once, so they can share scratch.
     pub serial_captures: bool,
+    /// An allocation that is a break fails.
+    pub refuses_breaks: bool,
 }
 
 struct Graph {

@@ -37,6 +37,7 @@ pub enum Plan {
     /// Ask `Graphs::place`.
     Place,
     Heap,
+    Refuse,
 }
 
 impl Graph {
@@ -64,10 +65,14 @@ impl<Lent: Copy> Graphs<Lent> {
         if !graph.watches(timeline, lane) {
             return None;
         }
-        let Graph { recorder, backing, stats, .. } = graph;
+        let Graph { recorder, backing, stats, options, .. } = graph;
+        let breaks = recorder.breaks;
         let ticket = Ticket { graph: Index::new(slot), origin: recorder.allocate(size) };
         stats.used_bytes += size;
         stats.peak_used_bytes = stats.peak_used_bytes.max(stats.used_bytes);
+        if options.refuses_breaks && recorder.breaks > breaks {
+            return Some((ticket, Plan::Refuse));
+        }
         if order.capture.is_some() {
             return Some((ticket, Plan::Place));
         }

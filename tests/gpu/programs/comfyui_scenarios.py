@@ -8,11 +8,12 @@ import json
 import sys
 import traceback
 
-import comfyui_flux
-from comfyui_flux import load
+import comfyui_client
+import comfyui_models
+from comfyui_client import load
 
 FOLDER, MODE, *CHOSEN = sys.argv[1:]
-comfyui_flux.start(paging=MODE.isdigit())
+comfyui_client.start(paging=MODE.isdigit())
 import comfy.model_management  # noqa: E402
 import comfy.sd  # noqa: E402
 import torch  # noqa: E402
@@ -22,10 +23,11 @@ from comfyui_graphs import CapturedBlocks, Passes  # noqa: E402
 FIRST, SECOND = f"{FOLDER}/first.safetensors", f"{FOLDER}/second.safetensors"
 WIDTH, PIXELS, STEPS = 1536, 256, 6
 MIB = 1 << 20
+_, PROMPT = comfyui_models.sampler_inputs("flux")
 
 
 def sample(model, after_step=id):
-    return comfyui_flux.sample(model, PIXELS, STEPS, after_step)
+    return comfyui_client.sample(model, (1, 16, PIXELS // 8, PIXELS // 8), PROMPT, STEPS, after_step)
 
 
 def plain():
@@ -116,21 +118,22 @@ def with_captured_blocks():
 
 def main():
     if MODE == "write":
-        for seed, path in enumerate((FIRST, SECOND)):
-            comfyui_flux.write_model(path, WIDTH, 2, 8, seed)
+        tensors = comfyui_models.flux(WIDTH, 2, 8)
+        comfyui_models.write_file(FIRST, tensors)
+        comfyui_models.write_file(SECOND, comfyui_models.mixed(tensors), seed=1)
     elif MODE != "off":
-        comfyui_flux.limit(int(MODE))
+        sys.modules["vramp"].init(max_vram=int(MODE))
     if CHOSEN:
         # The first image of a process differs from all later ones, with any loader.
         sample(load(FIRST))
-        comfyui_flux.unload_everything()
+        comfyui_client.unload_everything()
     results = {}
     for name in CHOSEN:
         try:
             results[name] = globals()[name]()
         except Exception:
             results[name] = traceback.format_exc()
-        comfyui_flux.unload_everything()
+        comfyui_client.unload_everything()
         results[f"MiB in use after {name}"] = control.get_total_vram_usage() // MIB
     print(json.dumps(results))
 

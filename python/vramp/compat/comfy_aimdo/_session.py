@@ -61,7 +61,7 @@ def set_simple_headroom(size: int) -> None:
 def apply_headroom() -> None:
     if devices:
         extras = ",".join(f"{device}={extra}b" for device, extra in devices.items() if extra)
-        vramp.init(headroom=None if simple_headroom is None else f"{simple_headroom}b", extra_headroom=extras or None)
+        vramp.init(reserve=None if simple_headroom is None else f"{simple_headroom}b", extra_headroom=extras or None)
 
 
 def on_device(device: int, make: Callable[[], Made]) -> Made:

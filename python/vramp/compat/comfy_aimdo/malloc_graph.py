@@ -20,13 +20,25 @@ def _refusal(cause: object) -> RuntimeError:
 
 
 class MallocGraph:
-    def __init__(self, graph: vramp.MallocGraph) -> None:
+    def __init__(self, graph: vramp.MallocGraph, asserts: bool) -> None:
         self._graph = graph
         # For each open scope inside the root: its name if `iterate` opened it, or else None.
         self._scopes: list[str | None] = []
+        # With `assert_graph_breaks`, how many breaks there had been when it was last aborted.
+        self._forgiven = 0 if asserts else None
+
+    def _check_unbroken(self) -> None:
+        if self._forgiven is not None and self._graph.stats().breaks > self._forgiven:
+            raise _refusal("the graph has had a break, and was recorded with `assert_graph_breaks`")
+
+    def _forgive(self) -> None:
+        self._scopes.clear()
+        if self._forgiven is not None:
+            self._forgiven = self._graph.stats().breaks
 
     def push(self, name: str | None = None) -> None:
         """Opens a scope, or with no name the root."""
+        self._check_unbroken()
         try:
             if name is None:
                 self._graph.begin()
@@ -35,6 +47,7 @@ class MallocGraph:
                 self._scopes.append(None)
         except vramp.Error as error:
             raise _refusal(error) from error
+        self._check_unbroken()
 
     def pop(self) -> bool:
         """Closes the innermost scope, and says whether this visit to it had a break."""
@@ -45,6 +58,7 @@ class MallocGraph:
                 del self._scopes[-1:]
             raise _refusal(error) from error
         del self._scopes[-1:]
+        self._check_unbroken()
         return broke
 
     def iterate(self, name: str | None = None) -> bool:
@@ -57,15 +71,18 @@ class MallocGraph:
 
     def pause(self, sync: bool = False) -> None:
         """`sync` has no effect, since vramp sees for itself when a capture is under way."""
+        self._check_unbroken()
         with _refusing():
             self._graph.pause()
 
     def resume(self, sync: bool = False) -> None:
+        self._check_unbroken()
         with _refusing():
             self._graph.resume()
 
     @contextlib.contextmanager
     def use_stream(self, stream: Any) -> Iterator[None]:
+        self._check_unbroken()
         with _refusing():
             switch = self._graph.use_stream(stream)
         try:
@@ -81,13 +98,13 @@ class MallocGraph:
         """Closes every scope. Live tensors stay valid."""
         with _refusing():
             self._graph.abort()
-        self._scopes.clear()
+        self._forgive()
 
     def reset(self) -> None:
         """Aborts, forgets everything and gives the memory back. `push()` then records afresh."""
         with _refusing():
             self._graph.reset()
-        self._scopes.clear()
+        self._forgive()
 
     @property
     def peak_used(self) -> int:
@@ -119,8 +136,9 @@ def record(stream: Any, assert_graph_breaks: bool = False) -> MallocGraph:
     try:
         _session.devctx(stream.device.index)
         with _pytorch.default_stream_of(stream.device.index, stream.cuda_stream):
-            graph = vramp.MallocGraph(stream, strict=assert_graph_breaks, serial_captures=True)
+            asserts = bool(assert_graph_breaks)
+            graph = vramp.MallocGraph(stream, strict=asserts, refuse_breaks=asserts, serial_captures=True)
         graph.begin()
     except RuntimeError as error:
         raise _refusal(f"could not start recording: {error}") from error
-    return MallocGraph(graph)
+    return MallocGraph(graph, asserts)

@@ -31,7 +31,7 @@ def _signature(generation: int, offset: int, size: int) -> Signature:
 def _reserve(size: int, device: int, save: Callable[[int, int], object] | None) -> vramp.Region:
     whole_pages = max(_pages(size), 1) * PAGE
     if save is None:
-        return vramp.Region(whole_pages, device=device, page_size=PAGE)
+        return vramp.Region(whole_pages, device=device, page_size=PAGE, spread_misses=True)
 
     def page_out(offset: int, length: int) -> None:
         save(offset, min(length, size - offset))

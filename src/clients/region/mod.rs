@@ -1,15 +1,24 @@
 //! Addresses for one model's weights, backed a page at a time. The program uploads the bytes.
 //!
 //! A region loses its highest pages first, and lowers its *watermark* past them. Those pages then miss instead of
-//! evicting others, so a model larger than memory settles on a fixed resident set.
+//! evicting others, so a model larger than memory settles on a fixed resident set. One that *spreads* its misses
+//! then trades that set for a faster one, by leaving *holes* below the watermark.
+
+mod holes;
+mod passes;
+mod spreading;
 
 use std::collections::hash_map::Entry;
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
+pub use spreading::Review;
+
+use crate::driver::Context;
 use crate::residency::{Cause, Claim, Home, Loss, Need, Owner, OwnerId, PageOutCallback, Residency};
 use crate::timeline::Marks;
+use spreading::Spreading;
 
 /// Two faults of one range that give the same signature found the same bytes there. It is never zero.
 pub type Signature = u64;
@@ -22,6 +31,8 @@ pub struct RegionOptions {
     pub page_out: Option<PageOutCallback>,
     /// Lets the callback run inside a hooked allocation, where the caller may hold locks of its own.
     pub page_out_in_hooks: bool,
+    /// The program copies its misses through two buffers in turn, and computes on the default stream.
+    pub spreads_misses: bool,
 }
 
 /// A region's state. All figures are in bytes.
@@ -42,7 +53,7 @@ pub struct RegionStats {
     pub floor: usize,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum PageState {
     Absent,
     Resident,
@@ -65,6 +76,11 @@ pub struct Region {
     floor: usize,
     /// Where the watermark stood before another program took memory.
     yielded_from: Option<usize>,
+    /// Offsets that get no memory, in ascending order. A fault that touches one misses.
+    holes: Vec<Range<usize>>,
+    /// The program has chosen what is resident, until it next prioritises the region.
+    is_steered: bool,
+    spreading: Option<Box<Spreading>>,
 }
 
 impl Region {
@@ -75,8 +91,20 @@ impl Region {
         let saved_by = |save| Home::Callback { save, runs_in_hooks: options.page_out_in_hooks };
         let home = options.page_out.clone().map_or(Home::Program, saved_by);
         residency.owners.add_with_priority(id, Owner::new("region", home, addresses.start..addresses.start + size));
-        let (watermark, pinned) = (size.div_ceil(page_size), FxHashMap::default());
-        Ok(Self { id, addresses, size, page_size, pinned, faulted_end: 0, watermark, floor: 0, yielded_from: None })
+        Ok(Self {
+            id,
+            addresses,
+            size,
+            page_size,
+            pinned: FxHashMap::default(),
+            faulted_end: 0,
+            watermark: size.div_ceil(page_size),
+            floor: 0,
+            yielded_from: None,
+            holes: Vec::new(),
+            is_steered: false,
+            spreading: options.spreads_misses.then(|| Box::new(Spreading::new(residency.arena.driver))),
+        })
     }
 
     pub fn size(&self) -> usize {
@@ -109,22 +137,41 @@ impl Region {
         self.page_start(self.watermark)
     }
 
+    /// The parts of these pages that have no extent and lie in no hole. None is longer than a page.
     fn absent(&self, residency: &Residency, pages: Range<usize>) -> impl Iterator<Item = Range<usize>> {
-        let all = pages.map(|page| self.page_start(page)..self.page_start(page + 1));
-        all.filter(|addresses| residency.extents_in(self.id, addresses.clone()).next().is_none())
+        pages.flat_map(move |page| {
+            let whole = self.page_start(page)..self.page_start(page + 1);
+            let extents = residency.extents_in(self.id, whole.clone()).map(|(addresses, _)| addresses);
+            holes::gaps(whole.clone(), extents.chain(self.holes_in(&whole)).collect())
+        })
+    }
+
+    fn is_admitted(&self, range: &Range<usize>) -> bool {
+        self.pages_of(range).end <= self.watermark && self.holes_in(&self.addresses_of(range)).next().is_none()
+    }
+
+    fn has_callback(&self, residency: &Residency) -> bool {
+        matches!(residency.owners[self.id].home, Home::Callback { .. })
+    }
+
+    fn unbacked(&self, residency: &Residency, addresses: &Range<usize>) -> usize {
+        let overlap = |extent: Range<usize>| extent.end.min(addresses.end) - extent.start.max(addresses.start);
+        addresses.len() - residency.extents_in(self.id, addresses.clone()).map(|(it, _)| overlap(it)).sum::<usize>()
     }
 
     /// Pins a range if that needs no memory.
     pub fn pin_if_resident(&mut self, residency: &mut Residency, range: &Range<usize>) -> Option<Signature> {
-        let (pages, addresses) = (self.pages_of(range), self.addresses_of(range));
-        if pages.end > self.watermark || residency.extents_in(self.id, addresses.clone()).count() < pages.len() {
+        let addresses = self.addresses_of(range);
+        // Unsaved bytes are the only copy, and a miss would send the program to an older one.
+        let is_barred = !self.is_admitted(range) && !self.has_callback(residency);
+        if is_barred || self.unbacked(residency, &addresses) > 0 {
             return None;
         }
         *self.pinned.entry(range.clone()).or_default() += 1;
         Some(residency.pin(self.id, addresses))
     }
 
-    /// Backs and pins a range. `None` is a miss: the range ends above the watermark, or the addresses are lent.
+    /// Backs and pins a range. `None` is a miss: the range ends above the watermark, touches a hole or is lent.
     pub fn fault(
         &mut self,
         residency: &mut Residency,
@@ -132,12 +179,13 @@ impl Region {
         claim: Claim,
     ) -> Result<Option<Signature>, Need> {
         let pages = self.pages_of(range);
-        if pages.end > self.watermark || self.is_lent(residency) {
+        if !self.is_admitted(range) || self.is_lent(residency) {
             return Ok(None);
         }
         self.faulted_end = self.faulted_end.max(pages.end);
         let absent: Vec<_> = self.absent(residency, pages).collect();
         residency.ensure(self.id, &absent, claim, |_| 0)?;
+        self.spreading.iter_mut().for_each(|spreading| spreading.passes.note_upload());
         Ok(self.pin_if_resident(residency, range))
     }
 
@@ -161,6 +209,9 @@ impl Region {
             pins.remove();
         }
         residency.unpin(self.id, self.addresses_of(range), last_use, is_captured);
+        if !self.holes.is_empty() {
+            self.shed_strays(residency, self.addresses_of(range));
+        }
     }
 
     /// Changes the signature of every range that shares a page with this one.
@@ -168,13 +219,32 @@ impl Region {
         residency.invalidate(self.id, self.addresses_of(range));
     }
 
+    /// Lifts the watermark. The holes stay, since the next passes are likely to be as the last were.
+    pub fn begin_turn(&mut self, residency: &mut Residency) {
+        self.place_watermark(residency, usize::MAX);
+        self.is_steered = false;
+        self.spreading.iter_mut().for_each(|spreading| spreading.begin_turn());
+    }
+
+    /// The program evicts weights, which must then stay out.
+    pub fn note_steering(&mut self) {
+        self.is_steered = true;
+    }
+
     pub fn set_watermark(&mut self, residency: &mut Residency, bytes: usize) {
-        (self.watermark, self.yielded_from) = (bytes.min(self.size).div_ceil(self.page_size), None);
+        self.note_steering();
+        self.holes.clear();
+        self.place_watermark(residency, bytes.div_ceil(self.page_size));
+    }
+
+    fn place_watermark(&mut self, residency: &mut Residency, page: usize) {
+        (self.watermark, self.yielded_from) = (page.min(self.size.div_ceil(self.page_size)), None);
         self.declare_floor(residency);
     }
 
     pub fn set_floor(&mut self, residency: &mut Residency, bytes: usize) {
         self.floor = bytes.min(self.size).div_ceil(self.page_size);
+        self.holes.retain(|hole| hole.start >= self.floor * self.page_size);
         self.declare_floor(residency);
     }
 
@@ -203,15 +273,15 @@ impl Region {
     /// Lifts the watermark over up to `bytes` of what another program took, and says how many bytes it now counts on.
     pub fn regain(&mut self, residency: &mut Residency, bytes: usize) -> usize {
         let Some(earlier) = self.yielded_from else { return 0 };
-        let lacking = self.absent(residency, 0..self.watermark.min(self.faulted_end)).count();
-        let affordable = (bytes / self.page_size).saturating_sub(lacking);
+        let lacking: usize = self.absent(residency, 0..self.watermark.min(self.faulted_end)).map(|it| it.len()).sum();
+        let affordable = bytes.saturating_sub(lacking) / self.page_size;
         let pages = affordable.min(earlier.min(self.faulted_end).saturating_sub(self.watermark));
         self.watermark += pages;
         if self.watermark >= earlier.min(self.faulted_end) {
             (self.watermark, self.yielded_from) = (self.watermark.max(earlier), None);
         }
         self.declare_floor(residency);
-        (lacking + pages) * self.page_size
+        lacking + pages * self.page_size
     }
 
     /// The states of the first `most` pages.
@@ -219,7 +289,8 @@ impl Region {
         let mut states = vec![PageState::Absent; self.size.div_ceil(self.page_size).min(most)];
         for (addresses, extent) in residency.extents_in(self.id, 0..self.page_start(states.len())) {
             let state = if extent.is_pinned() { PageState::Pinned } else { PageState::Resident };
-            states[self.page_at(addresses.start)] = state;
+            let page = &mut states[self.page_at(addresses.start)];
+            *page = state.max(*page);
         }
         states
     }
@@ -246,12 +317,21 @@ impl Region {
     pub fn lend(&self, residency: &mut Residency) -> Result<(Range<usize>, Marks), &'static str> {
         let obstacles = [
             (self.is_lent(residency), "holds a model already"),
-            (matches!(residency.owners[self.id].home, Home::Callback { .. }), "has a page-out callback"),
+            (self.has_callback(residency), "has a page-out callback"),
             (!self.pinned.is_empty(), "has pinned ranges"),
             (residency.extents_of(self.id).any(|(_, it)| it.is_captured()), "has pages that a CUDA graph uses"),
         ];
         obstacles.into_iter().try_for_each(|(applies, why)| if applies { Err(why) } else { Ok(()) })?;
         Ok((self.addresses.clone(), residency.discard_all(self.id, Marks::default())))
+    }
+
+    /// Call once a context of this device has been destroyed.
+    pub fn forget_context(&mut self, residency: &mut Residency, context: Context) {
+        self.spreading.iter_mut().for_each(|spreading| spreading.passes.forget_context(context));
+        if residency.timeline.any_context().is_none() {
+            // Uploads that were queued may never have run.
+            self.invalidate(residency, &(0..self.size));
+        }
     }
 
     /// Drops every page, pinned or not. The result is the work that must end before the memory is really free.
@@ -260,6 +340,7 @@ impl Region {
         let work = if self.pinned.is_empty() { Marks::default() } else { residency.timeline.mark_device() };
         let last_use = residency.discard_all(self.id, work);
         residency.owners.remove(self.id);
+        self.spreading.into_iter().for_each(|spreading| spreading.passes.destroy());
         residency.put_addresses(self.addresses);
         last_use
     }

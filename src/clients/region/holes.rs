@@ -1,0 +1,86 @@
+//! A region's holes, and the changes to them that spreading asks for.
+
+use std::ops::Range;
+
+use super::Region;
+use super::spreading::{Layout, Review};
+use crate::plan::spread::TimedStep;
+use crate::residency::Residency;
+
+/// The parts of `whole` that none of `taken` covers.
+pub fn gaps(whole: Range<usize>, mut taken: Vec<Range<usize>>) -> Vec<Range<usize>> {
+    taken.push(whole.end..whole.end);
+    taken.sort_by_key(|range| range.start);
+    let mut from = whole.start;
+    let before = |range: Range<usize>| {
+        let gap = from..range.start;
+        from = from.max(range.end);
+        gap
+    };
+    taken.into_iter().map(before).filter(|gap| !gap.is_empty()).collect()
+}
+
+impl Region {
+    /// The addresses of the holes that reach into these.
+    pub(super) fn holes_in(&self, addresses: &Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        let (base, end) = (self.addresses.start, addresses.end);
+        let first = self.holes.partition_point(|hole| base + hole.end <= addresses.start);
+        self.holes[first..].iter().map(|hole| self.addresses_of(hole)).take_while(move |hole| hole.start < end)
+    }
+
+    /// Evicts the extents that reach into a hole or lie above the watermark, unless they are in use.
+    pub(super) fn shed_strays(&self, residency: &mut Residency, addresses: Range<usize>) {
+        let is_stray = |at: &Range<usize>| at.start >= self.watermark_address() || self.holes_in(at).next().is_some();
+        let extents = residency.extents_in(self.id, addresses);
+        let strays: Vec<_> = extents.filter(|(at, it)| is_stray(at) && !it.is_pinned() && !it.is_captured()).collect();
+        for stray in strays.into_iter().map(|(at, _)| at).collect::<Vec<_>>() {
+            residency.evict(self.id, stray);
+        }
+    }
+
+    fn may_change(&self, residency: &Residency) -> bool {
+        !(self.is_steered || self.floor > 0 || residency.is_asleep() || residency.timeline.is_capturing())
+    }
+
+    /// Call before a fault.
+    pub fn review(&mut self, residency: &Residency, range: &Range<usize>) -> Option<Review> {
+        let may_change = self.spreading.is_some() && self.may_change(residency);
+        self.spreading.as_mut()?.review(range, may_change)
+    }
+
+    /// Says whether it waits to hear of the next allocation on the default stream.
+    pub fn note_fault(&mut self, residency: &Residency, range: &Range<usize>, missed: bool) -> bool {
+        let may_change = self.spreading.is_some() && self.may_change(residency);
+        let context = || residency.timeline.lasting_context().filter(|_| may_change);
+        self.spreading.as_mut().is_some_and(|spreading| spreading.passes.note_fault(range, missed, context()))
+    }
+
+    pub fn note_allocation(&mut self) {
+        self.spreading.iter_mut().for_each(|spreading| spreading.passes.note_allocation());
+    }
+
+    /// How much more memory it would take to have no miss in this pass.
+    pub fn lacking_for(&self, residency: &Residency, pass: &[TimedStep]) -> usize {
+        let mut pages: Vec<_> = pass.iter().flat_map(TimedStep::weights).flat_map(|it| self.pages_of(it)).collect();
+        pages.sort_unstable();
+        pages.dedup();
+        pages.iter().map(|page| self.unbacked(residency, &(self.page_start(*page)..self.page_start(page + 1)))).sum()
+    }
+
+    /// `holes` are the ones that should make `pass` faster, if there are any such.
+    pub fn conclude_review(&mut self, residency: &mut Residency, pass: &[TimedStep], holes: Option<Vec<Range<usize>>>) {
+        // Another thread may have steered the region while this one planned.
+        let holes = holes.filter(|_| self.may_change(residency));
+        let Some(spreading) = &mut self.spreading else { return };
+        let Some(holes) = holes else { return spreading.rest() };
+        spreading.begin_trial(Layout { holes: self.holes.clone(), watermark: self.watermark }, pass);
+        self.adopt(residency, Layout { holes, watermark: usize::MAX });
+    }
+
+    pub fn adopt(&mut self, residency: &mut Residency, layout: Layout) {
+        self.holes = layout.holes;
+        self.place_watermark(residency, layout.watermark);
+        self.shed_strays(residency, self.addresses.clone());
+        residency.release_pool();
+    }
+}

@@ -1,0 +1,85 @@
+//! When a region times a pass, changes which weights miss, and takes a change back.
+
+use std::ops::Range;
+
+use super::passes::Passes;
+use crate::driver::Driver;
+use crate::plan::spread::{self, TimedStep};
+
+/// After a pass that showed nothing to gain.
+const PASSES_OF_REST: usize = 16;
+/// After a change that had to be taken back. It doubles each time.
+const PASSES_BARRED: Range<usize> = 32..1024;
+const MOST_SLOWING: f64 = 1.01;
+
+/// Which of a region's addresses get no memory.
+#[derive(Clone, Default)]
+pub struct Layout {
+    /// Offsets in ascending order.
+    pub holes: Vec<Range<usize>>,
+    /// Pages from here up are not faulted in.
+    pub watermark: usize,
+}
+
+/// What to do after a timed pass.
+pub enum Review {
+    /// With the size that the program's buffers have grown to.
+    Plan(Vec<TimedStep>, usize),
+    GoBack(Layout),
+}
+
+pub struct Spreading {
+    pub passes: Passes,
+    /// The layout before the latest change, and the time of a pass with it, until one with the new layout is timed.
+    trial: Option<(Layout, f64)>,
+    buffer_bytes: usize,
+    resting: usize,
+    barred: usize,
+    next_bar: usize,
+}
+
+fn seconds_of(pass: &[TimedStep]) -> f64 {
+    pass.last().map_or(0.0, |last| last.began)
+}
+
+impl Spreading {
+    pub fn new(driver: &'static Driver) -> Self {
+        let passes = Passes::new(driver);
+        Self { passes, trial: None, buffer_bytes: 0, resting: 0, barred: 0, next_bar: PASSES_BARRED.start }
+    }
+
+    /// The program may now run another size of input, with new buffers.
+    pub fn begin_turn(&mut self) {
+        self.passes.restart();
+        (self.buffer_bytes, self.resting) = (0, 0);
+    }
+
+    /// Call before each fault.
+    pub fn review(&mut self, range: &Range<usize>, may_read_events: bool) -> Option<Review> {
+        if let Some(has_missed) = self.passes.end_at(range) {
+            (self.resting, self.barred) = (self.resting.saturating_sub(1), self.barred.saturating_sub(1));
+            self.passes.is_timing = has_missed && self.resting + self.barred == 0;
+            self.trial.take_if(|_| !has_missed);
+        }
+        let pass = may_read_events.then(|| self.passes.take_timed())??;
+        self.buffer_bytes = self.buffer_bytes.max(spread::buffer_bytes(&pass));
+        match self.trial.take() {
+            Some((earlier, seconds)) if seconds_of(&pass) > seconds * MOST_SLOWING => {
+                (self.barred, self.next_bar) = (self.next_bar, PASSES_BARRED.end.min(2 * self.next_bar));
+                self.passes.is_timing = false;
+                Some(Review::GoBack(earlier))
+            }
+            _ => Some(Review::Plan(pass, self.buffer_bytes)),
+        }
+    }
+
+    pub fn rest(&mut self) {
+        (self.resting, self.passes.is_timing) = (PASSES_OF_REST, false);
+    }
+
+    /// `pass` ran with the layout `earlier`.
+    pub fn begin_trial(&mut self, earlier: Layout, pass: &[TimedStep]) {
+        self.trial = Some((earlier, seconds_of(pass)));
+        self.passes.note_upload();
+    }
+}
