@@ -18,7 +18,7 @@ from offload import MODELS_VARIABLE
 from spill import link_bytes_per_second
 from tables import Row, print_rows
 
-STEPS, WORKFLOW_GIB = 12, 5
+STEPS, USUAL_GIB = 12, 5
 FAMILIES = ("flux", "wan")
 # The endings of the names of each one's files.
 VARIANTS = {
@@ -30,6 +30,8 @@ VARIANTS = {
     "converted": [""],
     "from disk": [""],
 }
+# These matter only where weights are missing, so one size of memory shows them.
+AT_ONE_SIZE = ("scaled fp8", "converted", "from disk")
 WORKFLOW = "workflow"
 HERE = Path(__file__).resolve().parent
 LAUNCHERS = {"comfy-aimdo": [], "vramp": [f"{os.environ['VRAMP_BUILD_DIR']}/vramp", "run", "--comfyui", "--"]}
@@ -86,7 +88,7 @@ def sampler_rows(folder: str, cells: list[Cell]) -> Iterator[tuple[str, Row]]:
 
 
 def workflow_row(folder: str) -> Row:
-    flags = [f"--reserve-vram={comfyui_server.device_memory('total') / GIB - WORKFLOW_GIB}"]
+    flags = [f"--reserve-vram={comfyui_server.device_memory('total') / GIB - USUAL_GIB}"]
     with contextlib.ExitStack() as stack:
         servers = [stack.enter_context(comfyui_server.Server(folder, flags, it)) for it in LAUNCHERS.values()]
         comfyui_server.write_models(folder)
@@ -101,6 +103,7 @@ def workflow_row(folder: str) -> Row:
 def report(variants: list[str], usable: list[int]) -> bool:
     """Prints the table, and says whether the images were the same throughout."""
     cells = [Cell(family, it, size) for family in FAMILIES for it in variants if it != WORKFLOW for size in usable]
+    cells = [cell for cell in cells if cell.variant not in AT_ONE_SIZE or cell.usable_gib == USUAL_GIB]
     rows: dict[str, Row] = {}
     with tempfile.TemporaryDirectory() as scratch:
         folder = os.environ.get(MODELS_VARIABLE, scratch)
@@ -108,6 +111,6 @@ def report(variants: list[str], usable: list[int]) -> bool:
             print(f"{name}: {row}", file=sys.stderr)
             rows[name] = row
         if WORKFLOW in variants:
-            rows[f"The whole workflow, {WORKFLOW_GIB} GiB"] = workflow_row(folder)
+            rows[f"The whole workflow, {USUAL_GIB} GiB"] = workflow_row(folder)
     print_rows("ms for comfy-aimdo; for vramp", rows)
     return all(row["Images"] == "same" for row in rows.values())

@@ -25,6 +25,11 @@
 #define VRAMP_GRAPH_SERIAL_CAPTURES 2
 
 /**
+ * A graph flag, for finding breaks: an allocation that is a break fails as if memory had run out.
+ */
+#define VRAMP_GRAPH_REFUSE_BREAKS 4
+
+/**
  * Leaves a weight's offset to vramp.
  */
 #define VRAMP_ANY_OFFSET 18446744073709551615ull
@@ -69,6 +74,12 @@
  * callback needs no lock that a thread may hold while it allocates.
  */
 #define VRAMP_REGION_PAGE_OUT_IN_HOOKS 1
+
+/**
+ * A region flag: vramp may choose which weights miss, so that their copies overlap compute. It is for a program that
+ * computes on the default stream, and copies its misses through two buffers in turn. It cannot go with a callback.
+ */
+#define VRAMP_REGION_SPREAD_MISSES 2
 
 /**
  * The most streams that one unpin can name.

@@ -81,7 +81,7 @@ impl Regions {
             state.clients.regions.last_look = (Instant::now(), limits);
         }
         let range = checked_range(find(&mut state, handle)?.1, offset, size)?;
-        spreading::review(&mut state, handle, &range)?;
+        spreading::review(&mut state, handle.0, &range);
         let (residency, region) = find(&mut state, handle)?;
         let resident = if residency.is_asleep() { None } else { region.pin_if_resident(residency, &range) };
         let signature = if resident.is_some() { resident } else { bring_in(&mut state, handle, &range)? };

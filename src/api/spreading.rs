@@ -2,34 +2,32 @@
 
 use std::ops::Range;
 
-use super::regions::{RegionHandle, find};
-use crate::clients::region::Review;
+use crate::clients::region::{Region, Review};
 use crate::device::Locked;
-use crate::error::Result;
 use crate::plan::spread::{Shortage, spread};
-use crate::residency::{Reach, Step, Terms};
+use crate::residency::{OwnerId, Reach, Residency, State, Step, Terms};
+
+fn with_region<T>(state: &mut Locked, id: OwnerId, call: impl FnOnce(&mut Region, &mut Residency) -> T) -> Option<T> {
+    let State { residency, clients } = &mut **state;
+    clients.regions.by_id.get_mut(&id).map(|region| call(region, residency))
+}
 
 /// Call before a fault. It lets the lock go while it plans.
-pub(super) fn review(state: &mut Locked, handle: RegionHandle, range: &Range<usize>) -> Result<()> {
-    let (residency, region) = find(state, handle)?;
-    let (pass, buffer_bytes) = match region.review(residency, range) {
-        Some(Review::Plan(pass, buffer_bytes)) => (pass, buffer_bytes),
-        Some(Review::GoBack(layout)) => {
-            tracing::debug!("the spread misses were no faster");
-            region.adopt(residency, layout);
-            return Ok(());
+pub(super) fn review(state: &mut Locked, id: OwnerId, range: &Range<usize>) -> Option<()> {
+    let (pass, buffer_bytes) = match with_region(state, id, |region, residency| region.review(residency, range))?? {
+        Review::Plan(pass, buffer_bytes) => (pass, buffer_bytes),
+        Review::GoBack(layout) => {
+            tracing::debug!("the spread misses were slower");
+            return with_region(state, id, |region, residency| region.adopt(residency, layout));
         }
-        None => return Ok(()),
     };
-    let (lacking, grain) = (region.lacking_for(residency, &pass), residency.arena.small_page());
-    let room = residency.room().soft.saturating_add_unsigned(residency.pooled_bytes());
-    let outranked = Terms::quietly(Reach::Below { owner: handle.0, own_from: usize::MAX });
+    let lacking = with_region(state, id, |region, residency| region.lacking_for(residency, &pass))?;
+    let room = state.residency.room().soft.saturating_add_unsigned(state.residency.pooled_bytes());
+    let outranked = Terms::quietly(Reach::Below { owner: id, own_from: usize::MAX });
     let spare = room.saturating_add_unsigned(state.available(&[Step::Weights], outranked, lacking));
+    let grain = state.residency.arena.small_page();
     let shortage = Shortage { bytes: lacking.saturating_add_signed(-spare), buffer_bytes, grain };
-    let holes = state.unlocked(|| spread(&pass, shortage));
-    let seconds = pass.last().map(|last| last.began);
-    tracing::debug!(?shortage, seconds, holes = holes.as_ref().map(Vec::len), "timed a pass");
-    let (residency, region) = find(state, handle)?;
-    region.conclude_review(residency, &pass, holes);
-    Ok(())
+    tracing::debug!(?shortage, spare, seconds = pass.last().map(|last| last.began), "timed a pass");
+    let change = state.unlocked(|| spread(&pass, shortage));
+    with_region(state, id, |region, residency| region.conclude_review(residency, &pass, change))
 }

@@ -150,7 +150,9 @@ fn beside_graphs(
 
 #[cold]
 fn refuse_break(state: &mut Locked, ticket: Ticket, size: usize) -> Answer<usize> {
-    os::tell_user_once!("an allocation of {} was refused because it is a break in its malloc graph", Bytes(size));
+    if state.clients.profile.explains {
+        os::tell_user_once!("an allocation of {} was refused because it is a break in its malloc graph", Bytes(size));
+    }
     void(state, Some(ticket), size);
     Answer::Refused(Code::OUT_OF_MEMORY)
 }

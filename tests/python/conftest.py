@@ -55,7 +55,10 @@ def control(cuda):
     """vramp's `comfy_aimdo.control`, started on both devices."""
     from comfy_aimdo import _session, control
 
+    import vramp
+
     assert control.init() and control.init_devices([0, 1])
     yield control
     control.deinit()
     _session.simple_headroom = None
+    vramp.init(reserve=0)

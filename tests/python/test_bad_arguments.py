@@ -360,7 +360,7 @@ CASES = {
     "vramp_scratch_destroy": {"scratch": SCRATCH},
     "vramp_graph_create": {
         "stream": STREAM,
-        "flags": parameter(0, INVALID_ARGUMENT=[4, 2**63, HUGE], OK=[3]),
+        "flags": parameter(0, INVALID_ARGUMENT=[8, 2**63, HUGE], OK=[7]),
         "graph": required(c_void_p),
     },
     "vramp_graph_destroy": {"graph": GRAPH},

@@ -10,7 +10,8 @@ def test_the_scripts_get_the_originals_answers():
 
 def test_the_scripts_get_the_contracts_answers():
     """Some of what the comparison covers, for a machine that lacks the original."""
-    answers = dict(line.partition(" -> ")[::2] for line in output(*LAUNCHER, *PROGRAM[:6]).splitlines())
+    lines = output(*LAUNCHER, *PROGRAM[:6], VRAMP_EXPLAIN=0).splitlines()
+    answers = dict(line.partition(" -> ")[::2] for line in lines)
     expected = {
         "headroom before init()": "RuntimeError",
         "init_devices([(0, 0, 0)],)": "ValueError",
@@ -26,6 +27,9 @@ def test_the_scripts_get_the_contracts_answers():
         "1001 bytes": "('RuntimeError', 'RuntimeError')",
         "kept, and too large": "({9}, 'RuntimeError')",
         "iterate": f"{[*[False] * 5, True, False, False, 'aimdo memory compile error']}",
+        "it has what the reserve leaves": "True",
+        "<lambda> with 4 failing": "('RuntimeError', [3, 4], ('rrr-rr', 6, 5))",
+        "unpin_above_the_watermark with None failing": "(None, [3, 4, 5], ('rrr---', 3, 3))",
         "the rogue": "({5}, 0)",
     }
     assert {question: answers[question] for question in expected} == expected

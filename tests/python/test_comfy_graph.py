@@ -128,9 +128,25 @@ def test_refusals_begin_as_the_originals_do_and_give_the_cause(control, stream):
         raise KeyError
     graph.pop()
     graph.push()
-    graph.iterate("new"), graph.iterate(None)
-    with pytest.raises(RuntimeError, match=r"^aimdo memory compile error: .*a new scope"):
-        graph.pop()
+    with pytest.raises(RuntimeError, match=r"^aimdo memory compile error: .*has had a break"):
+        graph.iterate("new")
+    graph.abort()
+    graph.push()
+    assert not graph.pop()
+
+
+def test_an_asserted_break_fails_the_allocation_that_makes_it_and_every_later_call(control, cuda, stream):
+    graph = malloc_graph.record(as_torch(stream), assert_graph_breaks=True)
+    cuda.cuMemFreeAsync(cuda.cuMemAllocAsync(MIB, stream), stream)
+    graph.pop()
+    graph.push()
+    with pytest.raises(cuda_driver.CudaError) as caught:
+        cuda.cuMemAllocAsync(2 * MIB, stream)
+    assert caught.value.code == cuda_driver.OUT_OF_MEMORY
+    for call in (graph.pause, graph.resume, graph.pop):
+        with pytest.raises(RuntimeError, match=r"^aimdo memory compile error"):
+            call()
+    assert graph.rogue_count == 0
 
 
 def test_captured_layers_give_the_eager_result_when_capturing_needs_pages_that_weights_hold(tensors, cuda, stream):

@@ -5,6 +5,7 @@ import gc
 import logging
 import random
 import threading
+import time
 
 import pytest
 from comfy_aimdo import host_buffer, model_vbar
@@ -123,13 +124,73 @@ def test_errors_keep_their_types_and_gain_the_cause(control):
 def test_headroom_evicts_on_its_own_device_and_never_refuses(control, cuda):
     control.deinit()
     assert control.init(simple_vram_headroom=GIB) and control.init_devices([(0, 2 * GIB), 1])
-    assert (vramp.stats().headroom_bytes, control.get_simple_vram_headroom()) == (3 * GIB, GIB)
+    assert (vramp.stats().headroom_bytes, control.get_simple_vram_headroom()) == (2 * GIB, GIB)
     vbar = ModelVBAR(2 * GIB, 0)
     assert (
         sum(vbar_fault(weight) is not None and not vbar_unpin(weight) for weight in map(vbar.alloc, [PAGE] * 64)) == 32
     )
     cuda.cuMemFree_v2(cuda.cuMemAlloc_v2(2 * GIB))
     assert vbar.loaded_size() == 0
+
+
+def resident_pages():
+    vbar = ModelVBAR(4 * GIB, 0)
+    count = sum(vbar_fault(weight) is not None and not vbar_unpin(weight) for weight in map(vbar.alloc, [PAGE] * 128))
+    vbar.close()
+    return count
+
+
+@pytest.mark.parametrize(("foreign", "expected"), [(0, 3 * GIB), (768 * MIB, 3 * GIB), (2 * GIB, 1792 * MIB)])
+def test_the_reserve_includes_what_others_hold_but_the_card_is_never_filled(control, cuda, foreign, expected):
+    vramp.init(headroom="256M")
+    control.set_simple_vram_headroom(GIB)
+    cuda.simulator["foreign_bytes:0"] = foreign
+    try:
+        assert until(lambda: resident_pages() * PAGE == expected)
+    finally:
+        cuda.simulator["foreign_bytes:0"] = 0
+    assert until(lambda: resident_pages() * PAGE == 3 * GIB)
+
+
+def until(is_reached):
+    """The ledger takes a change in free memory for its own for most of a second."""
+    deadline = time.monotonic() + 30
+    while not (reached := is_reached()) and time.monotonic() < deadline:
+        time.sleep(1)
+    return reached
+
+
+def test_bytes_that_were_never_saved_never_miss(control, cuda):
+    saved = []
+    vbar = ModelVBAR(2 * PAGE, 0, pageout_callback=lambda offset, length: saved.append(offset))
+    low, written, neighbour = vbar.alloc(PAGE), vbar.alloc(MIB), vbar.alloc(MIB)
+    signature = vbar_fault(written)
+    vbar_fault(low), vbar_fault(neighbour), vbar_unpin(low), vbar_unpin(written)
+    vbar.free_memory(2 * PAGE)
+    assert (saved, vbar.get_watermark()) == ([0], 0) and vbar_signature_compare(vbar_fault(written), signature)
+    vbar_unpin(written), vbar_unpin(neighbour)
+    assert (saved, vbar_fault(written)) == ([0, PAGE], None)
+    vbar.close()
+
+
+def test_a_higher_reserve_runs_callbacks_at_the_next_fault_which_reports_their_failure(control, cuda):
+    called = []
+
+    def save(offset, length):
+        called.append(offset // PAGE)
+        if offset == 2 * PAGE:
+            raise OSError("the disk is full")
+
+    vbar = ModelVBAR(4 * PAGE, 0, pageout_callback=save)
+    whole, first = vbar.alloc(4 * PAGE), (vbar, vbar.base_addr, PAGE)
+    vbar_fault(whole), vbar_unpin(whole)
+    control.set_simple_vram_headroom(4 * GIB - PAGE)
+    assert called == []
+    for expected in ([3, 2], [3, 2, 2]):
+        with pytest.raises(RuntimeError, match="page-out callback"):
+            vbar_fault(first)
+        assert (called, vbar.get_residency()) == (expected, [1, 1, 1, 0])
+    vbar.close()
 
 
 def test_the_members_of_lib(control, cuda, tmp_path):
@@ -144,7 +205,7 @@ def test_the_members_of_lib(control, cuda, tmp_path):
     lib.vbars_reset_watermark_limits(vbar._devctx)
     assert vbar.free_memory(PAGE) == PAGE
     lib.set_simple_vram_headroom(ctypes.c_int64(5 * MIB))
-    assert vramp.stats().headroom_bytes == 5 * MIB and "vramp." in lib._name
+    assert control.get_simple_vram_headroom() == 5 * MIB and "vramp." in lib._name
     (tmp_path / "file").write_bytes(b"abc")
     mapping = lib.model_mmap_allocate(bytes(tmp_path / "file"))
     assert lib.model_mmap_bounce(mapping) and ctypes.string_at(lib.model_mmap_get(mapping), 3) == b"abc"

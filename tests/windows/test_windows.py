@@ -171,6 +171,20 @@ def test_comfyui_is_switched_by_a_flag_or_for_a_whole_environment(virtual_python
     assert run(*probe).returncode == 1
 
 
+def test_comfyui_is_told_whether_a_file_is_on_a_fast_disk(tmp_path):
+    (tmp_path / "模型.bin").touch()
+    source = f"""
+        from comfy_aimdo import storage
+        from pathlib import Path
+        path = Path({str(tmp_path)!r}, "模型.bin")
+        print(storage.fast_disk(path), storage.fast_disk(path.with_name("absent")))
+        storage.NVME = storage._bus_under(str(path))
+        print(storage.fast_disk(bytes(path)))
+    """
+    # Wine calls every disk SCSI.
+    assert output(*simulated("--comfyui"), *python(source)).split() == ["False", "None", "True"]
+
+
 def test_open_files_keep_their_position_and_their_rights(tmp_path):
     path = tmp_path / "模型.bin"
     path.write_bytes(bytes(range(256)) * 32768)

@@ -3,22 +3,9 @@
 use std::ops::Range;
 
 use super::Region;
-use super::spreading::{Layout, Review};
-use crate::plan::spread::TimedStep;
+use super::spreading::{Layout, Review, Spreading};
+use crate::plan::spread::{Change, TimedStep};
 use crate::residency::Residency;
-
-/// The parts of `whole` that none of `taken` covers.
-pub fn gaps(whole: Range<usize>, mut taken: Vec<Range<usize>>) -> Vec<Range<usize>> {
-    taken.push(whole.end..whole.end);
-    taken.sort_by_key(|range| range.start);
-    let mut from = whole.start;
-    let before = |range: Range<usize>| {
-        let gap = from..range.start;
-        from = from.max(range.end);
-        gap
-    };
-    taken.into_iter().map(before).filter(|gap| !gap.is_empty()).collect()
-}
 
 impl Region {
     /// The addresses of the holes that reach into these.
@@ -67,14 +54,30 @@ impl Region {
         pages.iter().map(|page| self.unbacked(residency, &(self.page_start(*page)..self.page_start(page + 1)))).sum()
     }
 
-    /// `holes` are the ones that should make `pass` faster, if there are any such.
-    pub fn conclude_review(&mut self, residency: &mut Residency, pass: &[TimedStep], holes: Option<Vec<Range<usize>>>) {
+    /// `change` is what the planner made of `pass`.
+    pub fn conclude_review(&mut self, residency: &mut Residency, pass: &[TimedStep], change: Option<Change>) {
         // Another thread may have steered the region while this one planned.
-        let holes = holes.filter(|_| self.may_change(residency));
-        let Some(spreading) = &mut self.spreading else { return };
-        let Some(holes) = holes else { return spreading.rest() };
-        spreading.begin_trial(Layout { holes: self.holes.clone(), watermark: self.watermark }, pass);
-        self.adopt(residency, Layout { holes, watermark: usize::MAX });
+        let change = change.filter(|_| self.may_change(residency));
+        self.change_holes(residency, |spreading, present| spreading.conclude(present, pass, change));
+    }
+
+    /// Lifts the watermark. The holes stay, since the next passes are likely to be as the last were.
+    pub fn begin_turn(&mut self, residency: &mut Residency) {
+        self.is_steered = false;
+        self.change_holes(residency, Spreading::begin_turn);
+        self.place_watermark(residency, usize::MAX);
+    }
+
+    fn change_holes(
+        &mut self,
+        residency: &mut Residency,
+        decide: impl FnOnce(&mut Spreading, Layout) -> Option<Vec<Range<usize>>>,
+    ) {
+        let present = Layout { holes: self.holes.clone(), watermark: self.watermark };
+        let holes = self.spreading.as_mut().and_then(|spreading| decide(spreading, present));
+        if let Some(holes) = holes.filter(|_| self.may_change(residency)) {
+            self.adopt(residency, Layout { holes, watermark: usize::MAX });
+        }
     }
 
     pub fn adopt(&mut self, residency: &mut Residency, layout: Layout) {

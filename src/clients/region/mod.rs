@@ -142,7 +142,7 @@ impl Region {
         pages.flat_map(move |page| {
             let whole = self.page_start(page)..self.page_start(page + 1);
             let extents = residency.extents_in(self.id, whole.clone()).map(|(addresses, _)| addresses);
-            holes::gaps(whole.clone(), extents.chain(self.holes_in(&whole)).collect())
+            gaps(whole.clone(), extents.chain(self.holes_in(&whole)).collect())
         })
     }
 
@@ -217,13 +217,6 @@ impl Region {
     /// Changes the signature of every range that shares a page with this one.
     pub fn invalidate(&self, residency: &mut Residency, range: &Range<usize>) {
         residency.invalidate(self.id, self.addresses_of(range));
-    }
-
-    /// Lifts the watermark. The holes stay, since the next passes are likely to be as the last were.
-    pub fn begin_turn(&mut self, residency: &mut Residency) {
-        self.place_watermark(residency, usize::MAX);
-        self.is_steered = false;
-        self.spreading.iter_mut().for_each(|spreading| spreading.begin_turn());
     }
 
     /// The program evicts weights, which must then stay out.
@@ -344,4 +337,17 @@ impl Region {
         residency.put_addresses(self.addresses);
         last_use
     }
+}
+
+/// The parts of `whole` that none of `taken` covers.
+fn gaps(whole: Range<usize>, mut taken: Vec<Range<usize>>) -> Vec<Range<usize>> {
+    taken.push(whole.end..whole.end);
+    taken.sort_by_key(|range| range.start);
+    let mut from = whole.start;
+    let before = |range: Range<usize>| {
+        let gap = from..range.start;
+        from = from.max(range.end);
+        gap
+    };
+    taken.into_iter().map(before).filter(|gap| !gap.is_empty()).collect()
 }

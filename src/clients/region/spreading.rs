@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::passes::Passes;
 use crate::driver::Driver;
-use crate::plan::spread::{self, TimedStep};
+use crate::plan::spread::{self, Change, TimedStep, When};
 
 /// After a pass that showed nothing to gain.
 const PASSES_OF_REST: usize = 16;
@@ -32,6 +32,8 @@ pub struct Spreading {
     pub passes: Passes,
     /// The layout before the latest change, and the time of a pass with it, until one with the new layout is timed.
     trial: Option<(Layout, f64)>,
+    /// Holes to change to when the next turn begins, and the time of a pass without them.
+    postponed: Option<(Vec<Range<usize>>, f64)>,
     buffer_bytes: usize,
     resting: usize,
     barred: usize,
@@ -45,13 +47,24 @@ fn seconds_of(pass: &[TimedStep]) -> f64 {
 impl Spreading {
     pub fn new(driver: &'static Driver) -> Self {
         let passes = Passes::new(driver);
-        Self { passes, trial: None, buffer_bytes: 0, resting: 0, barred: 0, next_bar: PASSES_BARRED.start }
+        Self {
+            passes,
+            trial: None,
+            postponed: None,
+            buffer_bytes: 0,
+            resting: 0,
+            barred: 0,
+            next_bar: PASSES_BARRED.start,
+        }
     }
 
-    /// The program may now run another size of input, with new buffers.
-    pub fn begin_turn(&mut self) {
+    /// The program may now run another size of input, with new buffers. Gives the holes to change to, if any.
+    pub fn begin_turn(&mut self, present: Layout) -> Option<Vec<Range<usize>>> {
         self.passes.restart();
         (self.buffer_bytes, self.resting) = (0, 0);
+        let (holes, seconds) = self.postponed.take()?;
+        self.trial = Some((present, seconds));
+        Some(holes)
     }
 
     /// Call before each fault.
@@ -73,13 +86,24 @@ impl Spreading {
         }
     }
 
-    pub fn rest(&mut self) {
+    /// Takes in what the planner made of a pass with the `present` layout. Gives the holes to change to now, if any.
+    pub fn conclude(
+        &mut self,
+        present: Layout,
+        pass: &[TimedStep],
+        change: Option<Change>,
+    ) -> Option<Vec<Range<usize>>> {
+        self.postponed = None;
+        match change {
+            Some(Change { holes, when: When::Now }) => {
+                self.trial = Some((present, seconds_of(pass)));
+                self.passes.note_upload();
+                return Some(holes);
+            }
+            Some(Change { holes, when: When::NextTurn }) => self.postponed = Some((holes, seconds_of(pass))),
+            None => {}
+        }
         (self.resting, self.passes.is_timing) = (PASSES_OF_REST, false);
-    }
-
-    /// `pass` ran with the layout `earlier`.
-    pub fn begin_trial(&mut self, earlier: Layout, pass: &[TimedStep]) {
-        self.trial = Some((earlier, seconds_of(pass)));
-        self.passes.note_upload();
+        None
     }
 }

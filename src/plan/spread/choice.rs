@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::Shortage;
+use super::input::{Shortage, When};
 use super::profile::{Missed, Profile, SECONDS_PER_MISS, Step};
 
 /// A step's choices are about this many sizes, however many weights it has.
@@ -14,7 +14,7 @@ const BISECTIONS: usize = 12;
 /// Weights that are no further apart than their alignment have none between them.
 const ALIGNMENT: usize = 512;
 /// Each limit on the buffers that is tried is this much above the last.
-const BUFFER_GROWTH: f64 = 1.3;
+const BUFFER_GROWTH: f64 = 1.15;
 /// Smaller buffers leave more for the weights in the program's next turn, so larger ones must be this much faster.
 const LEAST_SPEED_UP: f64 = 1.01;
 
@@ -29,13 +29,14 @@ struct Choice {
 type Path<'a> = Vec<(usize, &'a Choice)>;
 
 /// The time of a pass, and the holes that give it.
-pub fn best(profile: &Profile, shortage: Shortage) -> Option<(f64, Vec<Range<usize>>)> {
+pub fn best(profile: &Profile, shortage: Shortage, when: When) -> Option<(f64, Vec<Range<usize>>)> {
     let choices: Vec<_> = profile.steps.iter().map(|step| choices_of(step, shortage.grain)).collect();
     let mut sizes: Vec<_> = choices.iter().flatten().map(|choice| choice.missed.bytes).collect();
     sizes.sort_unstable_by(|one, other| other.cmp(one));
     sizes.dedup_by(|next, kept| *next as f64 * BUFFER_GROWTH > *kept as f64);
     let timed = sizes.into_iter().rev().filter_map(|buffer| {
-        let needed = shortage.bytes + 2 * buffer.saturating_sub(shortage.buffer_bytes);
+        let held = if when == When::Now { buffer.max(shortage.buffer_bytes) } else { buffer };
+        let needed = (shortage.bytes + 2 * held).saturating_sub(2 * shortage.buffer_bytes);
         let path = saving(needed, |price| cheapest(profile, &choices, buffer, price), profile, shortage.grain)?;
         Some((profile.seconds(path.iter().map(|(step, choice)| (*step, choice.missed))), path))
     });

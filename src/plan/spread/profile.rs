@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::TimedStep;
+use super::input::TimedStep;
 
 /// A shorter wait is the host's work on a miss, and says nothing of the link.
 const SHORTEST_WAIT: f64 = 250e-6;

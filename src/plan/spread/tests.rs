@@ -84,15 +84,16 @@ impl Program {
     /// The time with only the first `room` bytes resident, and after as many changes as are offered.
     fn before_and_after(&self, room: usize) -> (f64, f64) {
         let (mut pass, before) = self.run(std::slice::from_ref(&(room..usize::MAX)));
-        let (bytes, first_buffer, mut after) = (self.bytes() - room, buffer_bytes(&pass), before);
-        let mut buffer = first_buffer;
+        let (mut buffer, mut after) = (buffer_bytes(&pass), before);
+        // For the weights and the buffers together.
+        let memory = room + 2 * buffer;
         for round in 0.. {
-            let shortage = Shortage { bytes: bytes + 2 * (buffer - first_buffer), buffer_bytes: buffer, grain: GRAIN };
-            let Some(holes) = spread(&pass, shortage) else { break };
+            let shortage = Shortage { bytes: self.bytes() + 2 * buffer - memory, buffer_bytes: buffer, grain: GRAIN };
+            let Some(Change { holes, when }) = spread(&pass, shortage) else { break };
             (pass, after) = self.run(&holes);
-            buffer = buffer.max(buffer_bytes(&pass));
+            buffer = buffer_bytes(&pass).max(if when == When::Now { buffer } else { 0 });
             let saved: usize = holes.iter().map(ExactSizeIterator::len).sum();
-            assert!(saved >= bytes + 2 * (buffer - first_buffer) && round < 2, "{saved} for {bytes} in round {round}");
+            assert!(self.bytes() - saved + 2 * buffer <= memory && round < 2, "{saved} saved in round {round}");
             assert!(holes.windows(2).all(|pair| pair[0].end < pair[1].start));
             assert!(holes.iter().all(|hole| !hole.is_empty() && (hole.start | hole.end).is_multiple_of(GRAIN)));
         }
@@ -104,18 +105,17 @@ impl Program {
 fn misses_move_to_where_compute_hides_them() {
     let video = |by_block| Program::new(&[VIDEO; 10], by_block);
     let cases = [
-        (Program::flux(false), 4300, 1.2),
+        (Program::flux(false), 4300, 1.3),
         (Program::flux(false), 2250, 1.04),
-        (Program::flux(true), 4300, 1.2),
-        (Program::flux(true), 2250, 1.0),
-        (video(false), 4300, 1.15),
-        (video(false), 2250, 1.0),
+        (Program::flux(true), 4300, 1.4),
+        (Program::flux(true), 1100, 1.08),
+        (video(false), 4300, 1.25),
+        (video(false), 2250, 1.1),
         (video(true), 4300, 1.0),
-        (video(true), 2250, 1.0),
+        (video(true), 1100, 1.0),
     ];
     for (program, room, least_speed_up) in cases {
         let (before, after) = program.before_and_after(room * MIB);
-        println!("{room}: {before} {after} {}", program.run(&[]).1);
         assert!(after * least_speed_up <= before, "in {room} MiB: {before} and then {after}");
     }
 }
@@ -137,7 +137,7 @@ fn a_weight_that_is_used_twice_never_misses() {
     program.steps.extend(shared.clone());
     let (pass, _) = program.run(std::slice::from_ref(&(4300 * MIB..usize::MAX)));
     let shortage = Shortage { bytes: 1500 * MIB, buffer_bytes: 126 * MIB, grain: GRAIN };
-    let (pass, _) = program.run(&spread(&pass, shortage).unwrap());
+    let (pass, _) = program.run(&spread(&pass, shortage).unwrap().holes);
     assert!(pass.iter().flat_map(|step| &step.misses).all(|miss| shared.iter().all(|step| step[0].0 != *miss)));
 }
 
@@ -147,5 +147,5 @@ fn a_pass_that_never_waits_changes_nothing_unless_everything_fits() {
     let (pass, _) = program.run(std::slice::from_ref(&(4300 * MIB..usize::MAX)));
     let shortage = Shortage { bytes: 2900 * MIB, buffer_bytes: 72 * MIB, grain: GRAIN };
     assert_eq!(spread(&pass, shortage), None);
-    assert_eq!(spread(&pass, Shortage { bytes: 0, ..shortage }), Some(Vec::new()));
+    assert_eq!(spread(&pass, Shortage { bytes: 0, ..shortage }), Some(Change { holes: Vec::new(), when: When::Now }));
 }

@@ -118,12 +118,18 @@ def rogues_and_abort():
 
 def an_asserted_break():
     stream = new_stream()
-    graph = malloc_graph.record(stream, assert_graph_breaks=True)
-    block(stream)
-    note("the first pass", graph.pop())
-    graph.push()
-    note("a shorter one", message(graph.pop))
-    outcome(graph.abort)
+    breaks = {
+        "a shorter pass": lambda: message(graph.pop),
+        "a new scope": lambda: message(graph.push, "new"),
+        "another size": lambda: outcome(block, stream, 2 * MIB),
+    }
+    for what, depart in breaks.items():
+        graph = malloc_graph.record(stream, assert_graph_breaks=True)
+        block(stream)
+        note("the first pass", graph.pop())
+        graph.push()
+        note(what, (depart(), message(graph.pause), message(graph.pop)))
+        outcome(graph.abort)
 
 
 FIXED = (scopes, rogues_and_abort, an_asserted_break)

@@ -1,5 +1,7 @@
 """Faults, pins, watermarks, pressure and page-out."""
 
+import itertools
+
 from comfy_aimdo import control, model_vbar
 from comfy_aimdo.model_vbar import ModelVBAR, vbar_fault, vbar_signature_compare, vbar_unpin
 
@@ -25,6 +27,10 @@ def play(random):
     def fault():
         index = random.randrange(len(weights))
         _, address, size = weight = weights[index]
+        pages = range((address - vbar.base_addr) // PAGE, -(-(address + size - vbar.base_addr) // PAGE))
+        if callback and pages.stop > vbar.get_watermark() and all(vbar.get_residency()[pages.start : pages.stop]):
+            # The original misses here, although it has not saved the bytes.
+            return None
         if (signature := vbar_fault(weight)) is None:
             return note(f"fault {index}", None)
         pinned.append(weight)
@@ -52,7 +58,7 @@ def play(random):
     }
     for action in random.choices(list(actions), list(actions.values()), k=150):
         action()
-        note("state", (describe(vbar), model_vbar.vbars_analyze(0) // PAGE, sorted(saved)))
+        note("state", (describe(vbar), model_vbar.vbars_analyze(0) // PAGE, saved))
         saved.clear()
     vbar.close()
     vbar.close()
@@ -80,14 +86,13 @@ def sweep(weights):
 
 
 def pressure():
-    """Each implementation counts the context in its own way, so there is room for 1.5 GiB or somewhat more."""
-    free, total = cuda.cuMemGetInfo_v2()
-    control.set_simple_vram_headroom(free - 48 * PAGE)
-    count = 48 + (total - free) // PAGE + 24
+    control.set_simple_vram_headroom(cuda.cuMemGetInfo_v2()[1] - 48 * PAGE)
+    count = 72
     small, large = ModelVBAR(16 * PAGE, 0), ModelVBAR(count * PAGE, 0)
     few, many = [small.alloc(PAGE) for _ in range(16)], [large.alloc(PAGE) for _ in range(count)]
     note("the small model", sweep(few))
     note("the large one, twice", [sweep(many), sweep(many), small.loaded_size()])
+    note("it has what the reserve leaves", 46 <= large.loaded_size() // PAGE <= 48)
     before = large.loaded_size()
     block = cuda.cuMemAlloc_v2(8 * PAGE)
     note("an allocation evicts", 0 < large.loaded_size() < before)
@@ -123,4 +128,33 @@ def a_failing_callback():
     vbar.close()
 
 
-FIXED = (limits, pressure, a_failing_callback)
+def callbacks_in_order():
+    called, total = [], cuda.cuMemGetInfo_v2()[1]
+
+    def save(offset, length):
+        called.append(offset // PAGE)
+        if offset // PAGE == failing:
+            raise OSError("the disk is full")
+
+    def unpin_above_the_watermark():
+        vbar_fault(whole)
+        vbar.set_watermark(3 * PAGE)
+        vbar_unpin(whole)
+
+    def fault_after_a_higher_reserve():
+        control.set_simple_vram_headroom(total - 3 * PAGE - MIB)
+        note("after the setter", called)
+        vbar_fault((vbar, vbar.base_addr, 1))
+
+    evictions = (lambda: vbar.set_watermark(3 * PAGE), unpin_above_the_watermark, fault_after_a_higher_reserve)
+    for failing, evict in itertools.product((None, 4, 5), evictions):
+        vbar = ModelVBAR(6 * PAGE, 0, pageout_callback=save)
+        vbar_fault(whole := vbar.alloc(6 * PAGE))
+        vbar_unpin(whole)
+        note(f"{evict.__name__} with {failing} failing", (outcome(evict), called, describe(vbar)))
+        called.clear()
+        vbar.close()
+        control.set_simple_vram_headroom(256 * MIB)
+
+
+FIXED = (limits, pressure, a_failing_callback, callbacks_in_order)
