@@ -31,7 +31,8 @@ def load(folder: str, cell: Cell) -> Any:
 
     args.fast_disk = cell.variant == "from disk"
     model_file, *loras = (str(Path(folder, comfyui_models.describe(name)[0])) for name in cell.files())
-    model = comfyui_client.load(model_file, {"dtype": torch.float16} if cell.variant == "converted" else {})
+    other_dtype = torch.float16 if cell.family == "flux" else torch.bfloat16
+    model = comfyui_client.load(model_file, {"dtype": other_dtype} if cell.variant == "converted" else {})
     for lora in loras:
         model, _ = comfy.sd.load_lora_for_models(model, None, comfy.utils.load_torch_file(lora), 1.0, 0.0)
     if cell.variant == "block loop":
