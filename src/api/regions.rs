@@ -208,10 +208,14 @@ fn checked_range(region: &Region, offset: usize, size: usize) -> Result<Range<us
 fn bring_in(state: &mut Locked, handle: RegionHandle, range: &Range<usize>) -> Result<Option<Signature>> {
     let requester = Requester::Fault { owner: handle.0, end: find(state, handle)?.1.end_of(range) };
     let (start, fits) = (Instant::now(), range.len() <= state.residency.budget());
-    let outcome = state.persist(requester, |state, claim| match find(state, handle) {
-        Ok((residency, region)) if fits => region.fault(residency, range, claim),
-        _ => Ok(None),
-    });
+    let outcome = if spreading::would_be_evicted(state, handle.0, range) {
+        Err(Failure::NoRoom)
+    } else {
+        state.persist(requester, |state, claim| match find(state, handle) {
+            Ok((residency, region)) if fits => region.fault(residency, range, claim),
+            _ => Ok(None),
+        })
+    };
     let (residency, region) = find(state, handle)?;
     let signature = match outcome {
         Ok(signature) => signature,

@@ -5,11 +5,27 @@ use std::ops::Range;
 use crate::clients::region::{Region, Review};
 use crate::device::Locked;
 use crate::plan::spread::{Shortage, spread};
-use crate::residency::{OwnerId, Reach, Residency, State, Step, Terms};
+use crate::residency::{Callbacks, OwnerId, Reach, Residency, State, Step, Terms};
 
 fn with_region<T>(state: &mut Locked, id: OwnerId, call: impl FnOnce(&mut Region, &mut Residency) -> T) -> Option<T> {
     let State { residency, clients } = &mut **state;
     clients.regions.by_id.get_mut(&id).map(|region| call(region, residency))
+}
+
+/// The free memory, and what the steps could take for the region from others, counted no further than `wanted`.
+fn spare(state: &mut Locked, id: OwnerId, steps: &[Step], wanted: usize) -> isize {
+    let room = state.residency.room().soft.saturating_add_unsigned(state.residency.pooled_bytes());
+    let outranked =
+        Terms { callbacks: [Callbacks::All; 2], ..Terms::quietly(Reach::Below { owner: id, own_from: usize::MAX }) };
+    room.saturating_add_unsigned(state.available(steps, outranked, wanted.saturating_add_signed(-room)))
+}
+
+/// Whether the weights below a range would evict it later in this pass. If it were loaded now, it would be read twice.
+pub(super) fn would_be_evicted(state: &mut Locked, id: OwnerId, range: &Range<usize>) -> bool {
+    let lacking = with_region(state, id, |region, residency| region.lacking_up_to(residency, range)).unwrap_or(0);
+    let is_plentiful = lacking == 0 || lacking.cast_signed() <= state.residency.arena.ledger.room().soft;
+    let steps = [Step::IDLE, Step::RELOADABLE].concat();
+    !is_plentiful && lacking.cast_signed() > spare(state, id, &steps, lacking)
 }
 
 /// Call before a fault. It lets the lock go while it plans.
@@ -22,9 +38,7 @@ pub(super) fn review(state: &mut Locked, id: OwnerId, range: &Range<usize>) -> O
         }
     };
     let lacking = with_region(state, id, |region, residency| region.lacking_for(residency, &pass))?;
-    let room = state.residency.room().soft.saturating_add_unsigned(state.residency.pooled_bytes());
-    let outranked = Terms::quietly(Reach::Below { owner: id, own_from: usize::MAX });
-    let spare = room.saturating_add_unsigned(state.available(&[Step::Weights], outranked, lacking));
+    let spare = spare(state, id, &[Step::Weights], lacking);
     let grain = state.residency.arena.small_page();
     let shortage = Shortage { bytes: lacking.saturating_add_signed(-spare), buffer_bytes, grain };
     tracing::debug!(?shortage, spare, seconds = pass.last().map(|last| last.began), "timed a pass");

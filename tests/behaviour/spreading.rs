@@ -22,6 +22,7 @@ struct Program {
     uploads: Vec<Option<(u64, Block)>>,
     /// A miss that is not in this range takes much longer, as if it came from a disk.
     cached: Range<usize>,
+    used: Range<usize>,
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -36,13 +37,13 @@ impl Program {
         gpu.sim().set("link_picoseconds_per_byte", 1);
         let options = RegionOptions { size: 4 * COUNT * SIZE, spreads_misses: true, ..RegionOptions::default() };
         let region = gpu.regions.create(Ordinal(0), &options).unwrap();
-        Self { gpu, region, uploads: vec![None; COUNT], cached: 0..COUNT }
+        Self { gpu, region, uploads: vec![None; COUNT], cached: 0..COUNT, used: 0..COUNT }
     }
 
     /// Checks every weight that it is given.
     fn pass(&mut self) -> Pass {
         let (gpu, mut pass, mut last_miss) = (self.gpu, Pass::default(), 0);
-        for index in 0..COUNT {
+        for index in self.used.clone() {
             let mut wait = 0;
             if let Some(signature) = gpu.regions.fault(self.region, index * SIZE, SIZE).unwrap() {
                 let (_, block) =
@@ -184,5 +185,22 @@ fn weights_are_right_through_changes_of_room_and_sleeps() {
             program.after(random.usize(1..6));
             gpu.assert_books_balance();
         }
+    });
+}
+
+#[test]
+fn a_first_pass_loads_nothing_that_lower_weights_would_evict() {
+    machine().simulate(|gpu| {
+        let region = Program::new(gpu).region;
+        let hits = (0..COUNT).rev().filter(|index| gpu.touch(region, index * SIZE, SIZE).is_some());
+        assert_eq!((hits.count(), gpu.books().evicted_bytes), (ROOM / SIZE, 0));
+    });
+}
+
+#[test]
+fn weights_that_are_never_used_keep_no_others_out_for_long() {
+    machine().simulate(|gpu| {
+        let mut program = Program { used: COUNT - 8..COUNT, ..Program::new(gpu) };
+        assert_eq!([program.pass().misses.len(), program.after(2).misses.len()], [8, 0]);
     });
 }

@@ -54,6 +54,17 @@ impl Region {
         pages.iter().map(|page| self.unbacked(residency, &(self.page_start(*page)..self.page_start(page + 1)))).sum()
     }
 
+    /// In a turn's first pass, how much more memory it would take to hold everything up to the end of this range.
+    pub fn lacking_up_to(&self, residency: &Residency, range: &Range<usize>) -> usize {
+        let is_first_pass = self.spreading.as_ref().is_some_and(|spreading| spreading.is_first_pass);
+        if !is_first_pass || self.floor > 0 || !self.is_admitted(range) {
+            return 0;
+        }
+        let below = self.addresses.start..self.end_of(range);
+        let in_holes: usize = self.holes_in(&below).map(|hole| hole.end.min(below.end) - hole.start).sum();
+        (below.len() - in_holes).saturating_sub(residency.owners[self.id].bytes())
+    }
+
     /// `change` is what the planner made of `pass`.
     pub fn conclude_review(&mut self, residency: &mut Residency, pass: &[TimedStep], change: Option<Change>) {
         // Another thread may have steered the region while this one planned.

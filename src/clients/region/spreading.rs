@@ -34,6 +34,8 @@ pub struct Spreading {
     trial: Option<(Layout, f64)>,
     /// Holes to change to when the next turn begins, and the time of a pass without them.
     postponed: Option<(Vec<Range<usize>>, f64)>,
+    /// No pass has ended in this turn.
+    pub is_first_pass: bool,
     buffer_bytes: usize,
     resting: usize,
     barred: usize,
@@ -51,6 +53,7 @@ impl Spreading {
             passes,
             trial: None,
             postponed: None,
+            is_first_pass: true,
             buffer_bytes: 0,
             resting: 0,
             barred: 0,
@@ -61,7 +64,7 @@ impl Spreading {
     /// The program may now run another size of input, with new buffers. Gives the holes to change to, if any.
     pub fn begin_turn(&mut self, present: Layout) -> Option<Vec<Range<usize>>> {
         self.passes.restart();
-        (self.buffer_bytes, self.resting) = (0, 0);
+        (self.buffer_bytes, self.resting, self.is_first_pass) = (0, 0, true);
         let (holes, seconds) = self.postponed.take()?;
         self.trial = Some((present, seconds));
         Some(holes)
@@ -72,6 +75,7 @@ impl Spreading {
         if let Some(has_missed) = self.passes.end_at(range) {
             (self.resting, self.barred) = (self.resting.saturating_sub(1), self.barred.saturating_sub(1));
             self.passes.is_timing = has_missed && self.resting + self.barred == 0;
+            self.is_first_pass = false;
             self.trial.take_if(|_| !has_missed);
         }
         let pass = may_read_events.then(|| self.passes.take_timed())??;

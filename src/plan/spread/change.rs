@@ -23,7 +23,7 @@ pub fn spread(pass: &[TimedStep], shortage: Shortage) -> Option<Change> {
         return (buffer_bytes(pass) > 0).then_some(Change { holes: Vec::new(), when: When::Now });
     }
     let profile = Profile::of(pass)?;
-    let present = profile.seconds(profile.steps.iter().map(|step| step.missed).enumerate());
+    let present = profile.present_seconds();
     [When::Now, When::NextTurn].into_iter().find_map(|when| {
         let (seconds, holes) = choice::best(&profile, shortage, when)?;
         tracing::debug!(?when, present, seconds, link = 1.0 / profile.seconds_per_byte, "predicted");

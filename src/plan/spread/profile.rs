@@ -4,8 +4,7 @@ use std::ops::Range;
 
 use super::input::TimedStep;
 
-/// A shorter wait is the host's work on a miss, and says nothing of the link.
-const SHORTEST_WAIT: f64 = 250e-6;
+const BISECTIONS: usize = 24;
 /// What the program spends on a miss beside its copy. It makes a few large misses better than many small ones.
 pub const SECONDS_PER_MISS: f64 = 50e-6;
 
@@ -38,7 +37,28 @@ impl Profile {
             waited += if missed.count > 0 { step.began - step.reached } else { 0.0 };
             Step { weights: step.weights().filter(|weight| is_alone(weight)).cloned().collect(), missed, start }
         });
-        Some(Self { steps: steps.collect(), seconds_per_byte: seconds_per_byte(pass)? })
+        let (mut profile, last) = (Self { steps: steps.collect(), seconds_per_byte: 0.0 }, pass.last()?);
+        let seconds = profile.compute_seconds() + waited;
+        let bytes: usize = pass.iter().map(TimedStep::missed_bytes).sum();
+        if bytes == 0 || profile.present_seconds() >= seconds {
+            return None;
+        }
+        // The link's speed is the one that explains the waits. At the slowest, it was busy throughout.
+        let mut bounds = [0.0, last.began / bytes as f64];
+        for _ in 0..BISECTIONS {
+            profile.seconds_per_byte = f64::midpoint(bounds[0], bounds[1]);
+            bounds[usize::from(profile.present_seconds() > seconds)] = profile.seconds_per_byte;
+        }
+        Some(profile)
+    }
+
+    fn compute_seconds(&self) -> f64 {
+        self.steps.last().map_or(0.0, |last| last.start)
+    }
+
+    /// The time of a pass with the misses that this one had.
+    pub fn present_seconds(&self) -> f64 {
+        self.seconds(self.steps.iter().map(|step| step.missed).enumerate())
     }
 
     /// What a step's misses add to the pass, if the miss before them began at `after`.
@@ -49,22 +69,10 @@ impl Profile {
 
     /// The time of a pass with these misses, which are in the order of their steps.
     pub fn seconds(&self, misses: impl Iterator<Item = (usize, Missed)>) -> f64 {
-        let (compute, mut after) = (self.steps.last().map_or(0.0, |last| last.start), 0.0);
+        let mut after = 0.0;
         let delay = |(step, missed)| self.delay(step, missed, std::mem::replace(&mut after, self.steps[step].start));
-        compute + misses.filter(|(_, missed)| missed.count > 0).map(delay).sum::<f64>()
+        self.compute_seconds() + misses.filter(|(_, missed)| missed.count > 0).map(delay).sum::<f64>()
     }
-}
-
-/// A copy that was waited for has taken all the time since the miss before it began.
-fn seconds_per_byte(pass: &[TimedStep]) -> Option<f64> {
-    let (mut seconds, mut bytes, mut after) = (0.0, 0, 0.0);
-    for step in pass.iter().filter(|step| !step.misses.is_empty()) {
-        if step.began - step.reached > SHORTEST_WAIT {
-            (seconds, bytes) = (seconds + step.began - after, bytes + step.missed_bytes());
-        }
-        after = step.began;
-    }
-    (bytes > 0).then(|| seconds / bytes as f64)
 }
 
 /// Tells whether only one fault of the pass touches a range. Any other would be copied more than once.

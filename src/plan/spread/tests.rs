@@ -39,6 +39,7 @@ struct Program {
     /// Each step's weights, with their compute.
     steps: Vec<Vec<(Range<usize>, f64)>>,
     link: f64,
+    seconds_per_miss: f64,
 }
 
 impl Program {
@@ -54,7 +55,7 @@ impl Program {
             let weights: Vec<_> = block.iter().map(|(_, time)| (ranges.next().unwrap(), time / 1e3)).collect();
             steps.extend(weights.chunks(if by_block { block.len() } else { 1 }).map(<[_]>::to_vec));
         }
-        Self { steps, link: LINK }
+        Self { steps, link: LINK, seconds_per_miss: 0.0 }
     }
 
     fn flux(by_block: bool) -> Self {
@@ -73,7 +74,7 @@ impl Program {
             let mut step = TimedStep { hits, misses, reached: now, began: now };
             if let bytes @ 1.. = step.missed_bytes() {
                 link_free = link_free.max(std::mem::replace(&mut buffer_free, now)) + bytes as f64 / self.link;
-                step.began = now.max(link_free);
+                step.began = now.max(link_free) + step.misses.len() as f64 * self.seconds_per_miss;
             }
             now = step.began + weights.iter().map(|(_, seconds)| seconds).sum::<f64>();
             step
@@ -128,6 +129,14 @@ fn no_link_and_no_room_makes_a_pass_slower() {
             assert!(after <= before * 1.01, "{link} B/s, {room} MiB, {by_block}: {before} and then {after}");
         }
     }
+}
+
+#[test]
+fn a_slow_host_is_not_taken_for_a_slow_link() {
+    let mut program = Program { seconds_per_miss: 300e-6, ..Program::new(&[VIDEO; 10], false) };
+    program.steps.iter_mut().flatten().for_each(|(_, seconds)| *seconds = 8.0 * seconds.max(1e-3));
+    let (before, after) = program.before_and_after(4300 * MIB);
+    assert_eq!(before, after);
 }
 
 #[test]
