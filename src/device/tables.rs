@@ -42,7 +42,7 @@ pub struct Regions {
 }
 
 impl Regions {
-    /// Call at each stream-ordered allocation outside a capture.
+    /// Call before a stream-ordered allocation, unless a capture is open.
     #[inline(always)]
     pub fn note_allocation(&mut self, residency: &Residency, queue: QueueId) {
         if self.awaiting_allocation.is_some() {
