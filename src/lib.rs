@@ -24,6 +24,9 @@ mod device;
 /// cbindgen:ignore
 mod pager;
 
+/// cbindgen:ignore
+pub mod control;
+
 pub mod report;
 
 pub mod clients;

@@ -46,6 +46,9 @@ fn start_watching() {
     if let Err(error) = os::spawn_background("vramp-watch", || _ = poison::contain(|| process().watch.keep())) {
         tracing::warn!(%error, "cannot start a thread; memory is given back only during calls");
     }
+    if let Err(error) = os::spawn_background("vramp-control", || process().receive_visitors()) {
+        tracing::warn!(%error, "cannot start a thread; `vramp ps` will not list this program");
+    }
 }
 
 fn install(process: Process) {
@@ -58,6 +61,8 @@ extern "C" fn on_fork() {
     let Some(parents) = started() else { return };
     // SAFETY: this is the child, and the parent's instance is never used here again.
     parents.ipc.server().into_iter().for_each(|server| unsafe { server.close_inherited() });
+    // SAFETY: likewise.
+    parents.door.get().into_iter().for_each(|door| unsafe { door.close_inherited() });
     let _ = poison::contain(|| install(parents.for_child()));
 }
 

@@ -5,9 +5,10 @@ mod interleavings;
 mod settings;
 mod sleep;
 mod stats;
+mod visitors;
 mod watch;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 pub use watch::Watch;
 
@@ -15,6 +16,7 @@ use crate::api::{Copies, Graphs, HostBuffers, Listeners, Models, Regions, Scratc
 use crate::cuda::{Contexts, Ipc, Launches, Pools, ProgramPages};
 use crate::device::Devices;
 use crate::driver::Driver;
+use crate::os::doors::Door;
 use crate::settings::Settings;
 
 pub struct Process {
@@ -32,6 +34,7 @@ pub struct Process {
     pub copies: Copies,
     pub listeners: Arc<Listeners>,
     pub watch: Watch,
+    pub(crate) door: OnceLock<Door>,
 }
 
 impl Process {
@@ -60,6 +63,7 @@ impl Process {
             host_buffers: HostBuffers::new(&devices),
             copies: Copies::new(&devices),
             watch: Watch::new(&devices, &listeners),
+            door: OnceLock::new(),
             listeners,
             devices,
         }

@@ -12,6 +12,12 @@ impl Process {
     ///
     /// The change holds for present and future devices, and memory is reclaimed down to it.
     pub fn change_settings(&self, changes: &[(&str, &str)]) -> Result<()> {
+        // ComfyUI sets the others, and expects no page-out callback before its next fault or allocation.
+        let is_urgent = changes.iter().any(|(name, _)| [MAX_VRAM.name, HEADROOM.name].contains(name));
+        self.change_settings_as(if is_urgent { Requester::Api } else { Requester::Background }, changes)
+    }
+
+    pub(super) fn change_settings_as(&self, requester: Requester, changes: &[(&str, &str)]) -> Result<()> {
         let mut settings = self.devices.settings.lock();
         // What is wrong with the earlier settings is not this call's failure.
         settings.tell_of_absent_devices(|| self.known_device_count());
@@ -28,9 +34,6 @@ impl Process {
         let host = &self.devices.host.budget;
         let max_host = settings.max_host.inspect(|limit| host.set_limit(*limit));
         drop(settings);
-        // ComfyUI sets the others, and expects no page-out callback before its next fault or allocation.
-        let is_urgent = changes.iter().any(|(name, _)| [MAX_VRAM.name, HEADROOM.name].contains(name));
-        let requester = if is_urgent { Requester::Api } else { Requester::Background };
         self.devices.locked().for_each(|mut state| state.reclaim_towards(requester, 0));
         if max_host.is_some() && host.excess() > 0 {
             self.devices.free_host_memory(0);

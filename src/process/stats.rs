@@ -23,7 +23,7 @@ impl Process {
         Ok(DeviceStats { struct_size: size_of::<DeviceStats>(), device, ..DeviceStats::default() })
     }
 
-    fn stats_of(&self, state: &Locked) -> DeviceStats {
+    pub(super) fn stats_of(&self, state: &Locked) -> DeviceStats {
         let (tables, host) = (&state.clients, &self.devices.host);
         let (blocks, calls) = (&tables.blocks, tables.blocks.counters);
         let on_heap =

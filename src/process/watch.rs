@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::RwLock;
 
 use crate::api::{Listeners, look_for_room};
 use crate::cuda::release_disused;
@@ -21,32 +21,36 @@ pub struct Watch {
     devices: Arc<Devices>,
     listeners: Arc<Listeners>,
     must_stop: AtomicBool,
-    /// Held for the length of a round, so that the exit can wait for it.
-    round: Mutex<()>,
+    /// Read for as long as one of vramp's threads may call the driver, so that the exit can wait for it.
+    busy: RwLock<()>,
 }
 
 impl Watch {
     pub(super) fn new(devices: &Arc<Devices>, listeners: &Arc<Listeners>) -> Self {
         let (devices, listeners) = (devices.clone(), listeners.clone());
-        Self { devices, listeners, must_stop: AtomicBool::new(false), round: Mutex::new(()) }
+        Self { devices, listeners, must_stop: AtomicBool::new(false), busy: RwLock::new(()) }
     }
 
     /// Returns once `stop` has been called.
     pub fn keep(&self) {
         loop {
             std::thread::sleep(TIME_BETWEEN_ROUNDS);
-            let _round = self.round.lock();
-            if self.must_stop.load(Ordering::SeqCst) {
+            if self.unless_stopped(|| self.look_around()).is_none() {
                 return;
             }
-            self.look_around();
         }
+    }
+
+    /// For work on a thread of vramp's own, which must not outlast the driver.
+    pub(super) fn unless_stopped<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
+        let _busy = self.busy.read();
+        (!self.must_stop.load(Ordering::SeqCst)).then(work)
     }
 
     /// Call before the driver shuts down.
     pub fn stop(&self) {
         self.must_stop.store(true, Ordering::SeqCst);
-        drop(self.round.try_lock_for(LONGEST_WAIT_AT_EXIT));
+        drop(self.busy.try_write_for(LONGEST_WAIT_AT_EXIT));
     }
 
     /// One round.

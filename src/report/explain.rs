@@ -75,11 +75,28 @@ fn pinned_weights(residency: &Residency, clients: &impl Clients) -> Vec<(String,
     pinned
 }
 
-fn who_holds_what(residency: &Residency, clients: &impl Clients, allocation: Option<(usize, Spill)>) -> String {
-    let (ledger, held, pinned) =
-        (&residency.arena.ledger, holdings(residency, clients), pinned_weights(residency, clients));
-    let (free, total, outside) = (ledger.room().hard.try_into().unwrap_or(0), Bytes(ledger.total), ledger.foreign());
-    let limit = ledger.limits.cap.map_or(format!("of its {total}"), |cap| format!("under the cap of {}", Bytes(cap)));
+/// What keeps a device above its cap once all that can be reclaimed has been.
+pub fn explain_excess(State { residency, clients }: &State<impl Clients>) -> Option<String> {
+    let (ledger, device) = (&residency.arena.ledger, residency.arena.device.0);
+    let cap = ledger.limits.cap.filter(|cap| ledger.held() > *cap)?;
+    let has_unsaved = residency.owners.iter().any(|(_, it)| matches!(it.home, Home::Callback { .. }) && it.bytes() > 0);
+    let hindrances = [
+        (has_unsaved, "weights with a page-out callback go at the program's next fault or allocation"),
+        (residency.pooled_bytes() > 0, "some of it goes when queued work has finished"),
+        (!residency.paging.is_on, "its own allocations stay until it frees them, since it was started without --spill"),
+        (
+            residency.paging.is_on,
+            "its own allocations move to the host only within --max-host, and while pages can move",
+        ),
+    ];
+    let mut lines = vec![format!("device {device} is {} over its cap of {}", Bytes(ledger.held() - cap), Bytes(cap))];
+    lines.extend(what_is_held(residency, clients, &pinned_weights(residency, clients)));
+    lines.extend(hindrances.into_iter().filter(|(applies, _)| *applies).map(|(_, why)| why.into()));
+    Some(lines.join("\n  "))
+}
+
+fn what_is_held(residency: &Residency, clients: &impl Clients, pinned: &[(String, usize)]) -> Vec<String> {
+    let held = holdings(residency, clients);
     let parts = [
         ("heap", held.heap_bytes),
         ("graphs", held.graph_bytes),
@@ -88,15 +105,21 @@ fn who_holds_what(residency: &Residency, clients: &impl Clients, allocation: Opt
         ("allocated by the driver", held.driver_bytes),
     ];
     let parts = parts.iter().filter(|(_, bytes)| *bytes > 0).map(|(kind, bytes)| format!("; {kind} {}", Bytes(*bytes)));
-    let mut lines = vec![
-        format!("{} is free {limit}", Bytes(free)),
-        format!("vramp holds {}{}", Bytes(ledger.held()), parts.collect::<String>()),
-    ];
+    let mut lines = vec![format!("vramp holds {}{}", Bytes(held.held_bytes), parts.collect::<String>())];
     if !pinned.is_empty() {
         let named = pinned.iter().take(MOST_NAMES).map(|(label, bytes)| format!("{label:?} {}", Bytes(*bytes)));
         let rest = (pinned.len() > MOST_NAMES).then(|| format!("{} more", pinned.len() - MOST_NAMES));
         lines.push(format!("pinned weights: {}", named.chain(rest).collect::<Vec<_>>().join(", ")));
     }
+    lines
+}
+
+fn who_holds_what(residency: &Residency, clients: &impl Clients, allocation: Option<(usize, Spill)>) -> String {
+    let (ledger, pinned) = (&residency.arena.ledger, pinned_weights(residency, clients));
+    let (free, total, outside) = (ledger.room().hard.try_into().unwrap_or(0), Bytes(ledger.total), ledger.foreign());
+    let limit = ledger.limits.cap.map_or(format!("of its {total}"), |cap| format!("under the cap of {}", Bytes(cap)));
+    let mut lines = vec![format!("{} is free {limit}", Bytes(free))];
+    lines.extend(what_is_held(residency, clients, &pinned));
     lines.push(format!("other programs, and this one's context, hold {} of the device's {total}", Bytes(outside)));
     lines.push(format!(
         "what would help: {}",

@@ -10,7 +10,7 @@ mod stats_file;
 /// cbindgen:ignore
 mod traced;
 
-pub use explain::{Spill, explain, explain_allocation};
+pub use explain::{Spill, explain, explain_allocation, explain_excess};
 pub use refusals::Refusals;
 pub use stats::{DeviceStats, holdings};
 pub use stats_file::{STATS_FILE, write_stats_file};

@@ -138,7 +138,7 @@ table! {
     }
     WATCH, watch: bool {
         variable: "VRAMP_WATCH", flag: None, scope: Start, default: Is("on"), words: &[],
-        help: "Whether a thread looks out for memory that other programs take",
+        help: "Whether threads look out for memory that other programs take, and answer `vramp ps` and `vramp set`",
     }
     LOG, log: LogFilter {
         variable: "VRAMP_LOG", flag: None, scope: Start, default: Is("off"),

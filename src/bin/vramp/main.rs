@@ -7,8 +7,11 @@ mod doctor;
 mod failure;
 mod files;
 mod options;
+mod programs;
+mod ps;
 mod report;
 mod run;
+mod set;
 
 use std::process::ExitCode;
 
@@ -20,6 +23,10 @@ use clap::Parser;
 enum Subcommand {
     /// Run a program with its GPU memory managed by vramp
     Run(run::Options),
+    /// List your running programs that use vramp, and what they hold
+    Ps(ps::Options),
+    /// Change the limits of a running program
+    Set(set::Options),
     /// Switch the ComfyUI of a Python environment to vramp, or back
     Comfyui(comfyui::Options),
     /// Page a model that is larger than the cap, and verify its bytes
@@ -38,6 +45,8 @@ enum Subcommand {
 fn main() -> ExitCode {
     let outcome = match Subcommand::parse() {
         Subcommand::Run(options) => run::run(options),
+        Subcommand::Ps(options) => ps::run(options),
+        Subcommand::Set(options) => set::run(options),
         Subcommand::Comfyui(options) => comfyui::run(options),
         Subcommand::Demo(options) => demo::run(options),
         Subcommand::Doctor(options) => doctor::run(options),

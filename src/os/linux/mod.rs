@@ -1,6 +1,7 @@
 //! Linux: shared libraries, background threads, fork and exit.
 
 pub mod channel;
+pub mod doors;
 pub mod file;
 pub mod launch;
 pub mod loaded;

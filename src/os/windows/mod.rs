@@ -2,6 +2,7 @@
 
 mod adapter;
 pub mod channel;
+pub mod doors;
 pub mod file;
 pub mod inject;
 pub mod launch;
