@@ -4,7 +4,7 @@ import ctypes
 import itertools
 import logging
 import weakref
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 
 from . import _abi
 from ._library import keep_callback_exception
@@ -30,8 +30,8 @@ def _dispatch(key: int, offset: int, size: int, saved: "ctypes._Pointer[ctypes.c
     try:
         handler = _handlers.get(key)
         # With no handler the region has been collected, and nobody can read its bytes again.
-        if handler is not None:
-            handler.callback(offset, size)
+        if handler is not None and isinstance(handler.callback(offset, size), Awaitable | Generator | AsyncGenerator):
+            raise TypeError("a page-out callback must save the page before it returns, so it cannot await or yield")
     except BaseException as exception:
         keep_callback_exception(exception)
         if handler is not None and handler.runs_in_hooks:

@@ -128,8 +128,9 @@ impl Regions {
     /// Makes the region the last to be evicted, and lifts its watermark.
     pub fn prioritize(&self, handle: RegionHandle) -> Result<()> {
         let mut state = lock_for_change(&self.devices, handle)?;
+        let has_room = spreading::has_room_for_holes(&mut state, handle.0);
         let (residency, region) = find(&mut state, handle)?;
-        region.begin_turn(residency);
+        region.begin_turn(residency, has_room);
         residency.owners.prioritize(handle.0, true);
         make_way_for(&mut state, handle.0);
         Ok(())

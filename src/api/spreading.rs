@@ -20,6 +20,11 @@ fn spare(state: &mut Locked, id: OwnerId, steps: &[Step], wanted: usize) -> isiz
     room.saturating_add_unsigned(state.available(steps, outranked, wanted.saturating_add_signed(-room)))
 }
 
+pub(super) fn has_room_for_holes(state: &mut Locked, id: OwnerId) -> bool {
+    let needed = with_region(state, id, |region, residency| region.needed_to_close_holes(residency)).flatten();
+    needed.is_some_and(|needed| needed.cast_signed() <= spare(state, id, &[Step::Weights], needed))
+}
+
 /// Whether the weights below a range would evict it later in this pass. If it were loaded now, it would be read twice.
 pub(super) fn would_be_evicted(state: &mut Locked, id: OwnerId, range: &Range<usize>) -> bool {
     let lacking = with_region(state, id, |region, residency| region.lacking_up_to(residency, range)).unwrap_or(0);

@@ -125,7 +125,41 @@ fn the_holes_close_once_there_is_room() {
         program.settle();
         gpu.change_settings(&[("max_vram", "0")]).unwrap();
         gpu.regions.prioritize(program.region).unwrap();
-        assert_eq!(program.after(3), Pass { nanoseconds: COUNT * COMPUTE, ..Pass::default() });
+        assert!(program.pass().misses.is_empty());
+    });
+}
+
+#[test]
+fn the_holes_close_within_a_turn_too() {
+    machine().simulate(|gpu| {
+        let mut program = Program::new(gpu);
+        program.settle();
+        gpu.change_settings(&[("max_vram", "0")]).unwrap();
+        assert_eq!(program.after(20), Pass { nanoseconds: COUNT * COMPUTE, ..Pass::default() });
+    });
+}
+
+#[test]
+fn holes_that_no_timed_pass_confirms_last_for_one_turn() {
+    machine().simulate(|gpu| {
+        let mut program = Program::new(gpu);
+        let (plain, spread) = program.settle();
+        let mut turn = || {
+            gpu.regions.prioritize(program.region).unwrap();
+            program.pass().misses
+        };
+        assert_eq!(turn(), spread.misses);
+        assert_eq!([turn(), turn()][1], plain.misses);
+    });
+}
+
+#[test]
+fn a_floor_in_the_middle_of_a_turn_takes_no_more_memory() {
+    machine().simulate(|gpu| {
+        let mut program = Program::new(gpu);
+        let ((_, spread), resident) = (program.settle(), gpu.resident(program.region));
+        gpu.regions.set_floor(program.region, usize::MAX).unwrap();
+        assert_eq!((program.after(3), gpu.resident(program.region)), (spread, resident));
     });
 }
 
@@ -136,7 +170,7 @@ fn what_the_program_has_chosen_stays_as_it_chose() {
         let region = program.region;
         let steerings: [(&dyn Fn(), usize); 2] = [
             (&|| gpu.regions.set_watermark(region, 128 * MIB).unwrap(), 128 * MIB),
-            (&|| gpu.regions.set_floor(region, ROOM).unwrap(), ROOM),
+            (&|| gpu.regions.prioritize(region).and_then(|()| gpu.regions.set_floor(region, ROOM)).unwrap(), ROOM),
         ];
         for (steer, resident) in steerings {
             gpu.regions.prioritize(region).unwrap();

@@ -155,6 +155,24 @@ def test_a_page_out_exception_inside_an_allocation_is_logged(cuda, caplog):
         assert "the disk is full" in caplog.text and region.pages() == [RESIDENT]
 
 
+async def saves_when_awaited(offset, size):
+    pass
+
+
+def saves_when_iterated(offset, size):
+    yield
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+@pytest.mark.parametrize("save", [saves_when_awaited, saves_when_iterated])
+def test_a_callback_that_has_not_run_when_it_returns_loses_no_page(cuda, save):
+    with vramp.Region(PAGE, page_size=PAGE, page_out=save) as region:
+        region.fault(0, 1), region.unpin(0, 1)
+        with raises("CALLBACK_FAILED"):
+            region.evict()
+        assert region.pages() == [RESIDENT]
+
+
 def test_a_region_that_its_own_callback_refers_to_is_collected(cuda):
     class Model:
         def __init__(self):

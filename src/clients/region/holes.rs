@@ -69,14 +69,32 @@ impl Region {
     pub fn conclude_review(&mut self, residency: &mut Residency, pass: &[TimedStep], change: Option<Change>) {
         // Another thread may have steered the region while this one planned.
         let change = change.filter(|_| self.may_change(residency));
-        self.change_holes(residency, |spreading, present| spreading.conclude(present, pass, change));
+        let held_beside = residency.arena.ledger.held().saturating_sub(residency.owners[self.id].bytes());
+        self.change_holes(residency, |spreading, present| {
+            spreading.held_beside = held_beside;
+            spreading.conclude(present, pass, change)
+        });
     }
 
-    /// Lifts the watermark. The holes stay, since the next passes are likely to be as the last were.
-    pub fn begin_turn(&mut self, residency: &mut Residency) {
+    /// The memory that must be spare at the start of a turn for the holes to be needless. `None` if there are none.
+    pub fn needed_to_close_holes(&self, residency: &Residency) -> Option<usize> {
+        let end = self.page_start(self.faulted_end).max(self.addresses_of(self.holes.last()?).end);
+        Some(self.unbacked(residency, &(self.addresses.start..end)) + self.spreading.as_ref()?.held_beside)
+    }
+
+    /// Lifts the watermark. The holes stay as a rule, since the next passes are likely to be as the last were.
+    pub fn begin_turn(&mut self, residency: &mut Residency, has_room: bool) {
+        let must_close = has_room || self.floor > 0;
         self.is_steered = false;
-        self.change_holes(residency, Spreading::begin_turn);
+        self.change_holes(residency, |spreading, present| spreading.begin_turn(present, must_close));
         self.place_watermark(residency, usize::MAX);
+    }
+
+    /// Later in a turn the holes stand for a lowered watermark, and filling them would leave the program no memory.
+    pub(super) fn close_holes_under_floor(&mut self) {
+        if self.spreading.as_ref().is_some_and(|spreading| spreading.is_first_pass) {
+            self.holes.retain(|hole| hole.start >= self.floor * self.page_size);
+        }
     }
 
     fn change_holes(
@@ -86,7 +104,7 @@ impl Region {
     ) {
         let present = Layout { holes: self.holes.clone(), watermark: self.watermark };
         let holes = self.spreading.as_mut().and_then(|spreading| decide(spreading, present));
-        if let Some(holes) = holes.filter(|_| self.may_change(residency)) {
+        if let Some(holes) = holes.filter(|holes| holes.is_empty() || self.may_change(residency)) {
             self.adopt(residency, Layout { holes, watermark: usize::MAX });
         }
     }
@@ -95,6 +113,6 @@ impl Region {
         self.holes = layout.holes;
         self.place_watermark(residency, layout.watermark);
         self.shed_strays(residency, self.addresses.clone());
-        residency.release_pool();
+        residency.release_pool_if_any();
     }
 }

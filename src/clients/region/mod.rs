@@ -237,7 +237,7 @@ impl Region {
 
     pub fn set_floor(&mut self, residency: &mut Residency, bytes: usize) {
         self.floor = bytes.min(self.size).div_ceil(self.page_size);
-        self.holes.retain(|hole| hole.start >= self.floor * self.page_size);
+        self.close_holes_under_floor();
         self.declare_floor(residency);
     }
 

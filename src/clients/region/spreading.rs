@@ -36,6 +36,11 @@ pub struct Spreading {
     postponed: Option<(Vec<Range<usize>>, f64)>,
     /// No pass has ended in this turn.
     pub is_first_pass: bool,
+    /// This turn has had faults but no timed pass, so nothing has shown that the holes still suit.
+    is_unchecked: bool,
+    has_faulted: bool,
+    /// What the rest of the program held at the latest timed pass. It is likely to want that again.
+    pub held_beside: usize,
     buffer_bytes: usize,
     resting: usize,
     barred: usize,
@@ -54,6 +59,9 @@ impl Spreading {
             trial: None,
             postponed: None,
             is_first_pass: true,
+            is_unchecked: false,
+            has_faulted: false,
+            held_beside: 0,
             buffer_bytes: 0,
             resting: 0,
             barred: 0,
@@ -62,9 +70,14 @@ impl Spreading {
     }
 
     /// The program may now run another size of input, with new buffers. Gives the holes to change to, if any.
-    pub fn begin_turn(&mut self, present: Layout) -> Option<Vec<Range<usize>>> {
+    pub fn begin_turn(&mut self, present: Layout, must_close: bool) -> Option<Vec<Range<usize>>> {
         self.passes.restart();
         (self.buffer_bytes, self.resting, self.is_first_pass) = (0, 0, true);
+        self.has_faulted = false;
+        if std::mem::take(&mut self.is_unchecked) || must_close {
+            (self.trial, self.postponed) = (None, None);
+            return Some(Vec::new());
+        }
         let (holes, seconds) = self.postponed.take()?;
         self.trial = Some((present, seconds));
         Some(holes)
@@ -72,6 +85,7 @@ impl Spreading {
 
     /// Call before each fault.
     pub fn review(&mut self, range: &Range<usize>, may_read_events: bool) -> Option<Review> {
+        self.is_unchecked |= !std::mem::replace(&mut self.has_faulted, true);
         if let Some(has_missed) = self.passes.end_at(range) {
             (self.resting, self.barred) = (self.resting.saturating_sub(1), self.barred.saturating_sub(1));
             self.passes.is_timing = has_missed && self.resting + self.barred == 0;
@@ -79,6 +93,7 @@ impl Spreading {
             self.trial.take_if(|_| !has_missed);
         }
         let pass = may_read_events.then(|| self.passes.take_timed())??;
+        self.is_unchecked = false;
         self.buffer_bytes = self.buffer_bytes.max(spread::buffer_bytes(&pass));
         match self.trial.take() {
             Some((earlier, seconds)) if seconds_of(&pass) > seconds * MOST_SLOWING => {

@@ -33,8 +33,11 @@ def _reserve(size: int, device: int, save: Callable[[int, int], object] | None) 
     if save is None:
         return vramp.Region(whole_pages, device=device, page_size=PAGE, spread_misses=True)
 
-    def page_out(offset: int, length: int) -> None:
-        save(offset, min(length, size - offset))
+    if not callable(save):
+        raise TypeError(f"`pageout_callback` must be callable, not {save!r}")
+
+    def page_out(offset: int, length: int) -> object:
+        return save(offset, min(length, size - offset))
 
     return vramp.Region(whole_pages, device=device, page_size=PAGE, page_out=page_out, page_out_in_hooks=True)
 

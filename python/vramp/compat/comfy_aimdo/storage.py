@@ -13,7 +13,7 @@ LONGEST_PATH = 1 << 15
 
 def fast_disk(path: str | bytes | os.PathLike[str]) -> bool | None:
     """Whether the file is on an NVMe drive. `None` is unknown, as it always is off Windows: ComfyUI finds out there."""
-    bus = _bus_under(os.path.realpath(os.fsdecode(path))) if os.path.exists(path) else None
+    bus = _bus_under(os.path.realpath(os.fsdecode(path))) if sys.platform == "win32" and os.path.exists(path) else None
     return None if bus is None else bus == NVME
 
 
