@@ -182,7 +182,7 @@ def test_comfyui_is_told_whether_a_file_is_on_a_fast_disk(tmp_path):
         print(storage.fast_disk(bytes(path)))
     """
     # Wine calls every disk SCSI.
-    assert output(*simulated("--comfyui"), *python(source)).split() == ["False", "None", "True"]
+    assert output(*python(source), PYTHONPATH=ROOT / "python" / "vramp" / "compat").split() == ["False", "None", "True"]
 
 
 def test_open_files_keep_their_position_and_their_rights(tmp_path):
