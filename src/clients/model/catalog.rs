@@ -63,6 +63,11 @@ impl Weight {
         self.stale != Stale::None && self.share.is_none()
     }
 
+    /// Whether the planner may make it resident. `None` if it is not read in place.
+    pub fn may_be_resident_in_place(&self) -> Option<bool> {
+        self.share.map(|share| share < 1.0)
+    }
+
     /// What the planner may choose to stream.
     pub fn streamable_bytes(&self) -> usize {
         if self.share.is_some() { 0 } else { self.source.len() }

@@ -12,8 +12,9 @@ impl Model {
             let why = format!("weight {id} cannot be read in place, since vramp has no copy of its source");
             return Err(ErrorKind::Unsupported.because(why));
         }
-        let may_be_resident = |share: f64| share < 1.0;
-        if std::mem::replace(&mut weight.share, share).map(may_be_resident) != share.map(may_be_resident) {
+        let before = weight.may_be_resident_in_place();
+        weight.share = share;
+        if weight.may_be_resident_in_place() != before {
             self.planning.weights_changed();
         }
         Ok(())

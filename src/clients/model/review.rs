@@ -87,7 +87,7 @@ impl Model {
             // Host memory is page-locked as soon as it streams.
             source: if weight.source.is_file() { SourceKind::File } else { SourceKind::Locked },
         };
-        let may_be_resident = |weight: &&Weight| weight.share.is_some_and(|share| share < 1.0);
+        let may_be_resident = |weight: &&Weight| weight.may_be_resident_in_place() == Some(true);
         let mut in_place: Vec<_> = self.catalog.weights.iter().filter(may_be_resident).collect();
         in_place.sort_by(|one, other| other.share.unwrap_or(0.0).total_cmp(&one.share.unwrap_or(0.0)));
         let streamable = |weight: &Weight| plan::Weight { size: weight.streamable_bytes(), ..describe(weight) };
