@@ -29,8 +29,7 @@ pub(super) fn has_room_for_holes(state: &mut Locked, id: OwnerId) -> bool {
 pub(super) fn would_be_evicted(state: &mut Locked, id: OwnerId, range: &Range<usize>) -> bool {
     let lacking = with_region(state, id, |region, residency| region.lacking_up_to(residency, range)).unwrap_or(0);
     let is_plentiful = lacking == 0 || lacking.cast_signed() <= state.residency.arena.ledger.room().soft;
-    let steps = [Step::IDLE, Step::RELOADABLE].concat();
-    !is_plentiful && lacking.cast_signed() > spare(state, id, &steps, lacking)
+    !is_plentiful && lacking.cast_signed() > spare(state, id, &[Step::IDLE, Step::RELOADABLE].concat(), lacking)
 }
 
 /// Call before a fault. It lets the lock go while it plans.
