@@ -62,6 +62,13 @@ def pair(key: str, answers: list[dict[str, Any]]) -> str:
     return "; ".join(f"{answer[key]:,.0f}" for answer in answers)
 
 
+def image_columns(answers: list[dict[str, Any]]) -> Row:
+    theirs, ours = answers
+    is_same = all(theirs[key] == ours[key] for key in ("first digest", "second digest"))
+    row: Row = {"First image": pair("first", answers), "Second image": pair("second", answers)}
+    return row | {"Memory, MiB": pair("memory", answers), "Images": "same" if is_same else "DIFFER"}
+
+
 def sampler_rows(folder: str, cells: list[Cell]) -> Iterator[tuple[str, Row]]:
     with contextlib.ExitStack() as stack:
         commands = (
@@ -81,10 +88,8 @@ def sampler_rows(folder: str, cells: list[Cell]) -> Iterator[tuple[str, Row]]:
             if not cell.usable_gib:
                 compute[cell[:2]] = min(theirs["step"], ours["step"])
             limit = max(compute[cell[:2]], 1e3 * theirs["missing"] / link) if cell[:2] in compute else ""
-            is_same = all(theirs[key] == ours[key] for key in ("first digest", "second digest"))
             row: Row = {"Limit": limit, "Step": pair("step", answers), "Speed-up": theirs["step"] / ours["step"]}
-            row |= {"First image": pair("first", answers), "Second image": pair("second", answers)}
-            yield str(cell), row | {"Memory, MiB": pair("memory", answers), "Images": "same" if is_same else "DIFFER"}
+            yield str(cell), row | image_columns(answers)
 
 
 def workflow_row(folder: str) -> Row:
@@ -94,10 +99,7 @@ def workflow_row(folder: str) -> Row:
         comfyui_server.write_models(folder)
         for server in servers:
             server.wait_for_start()
-        theirs, ours = answers = [comfyui_server.run_twice(server) for server in servers]
-    row: Row = {"First image": pair("first", answers), "Second image": pair("second", answers)}
-    is_same = all(theirs[key] == ours[key] for key in ("first digest", "second digest"))
-    return row | {"Memory, MiB": pair("memory", answers), "Images": "same" if is_same else "DIFFER"}
+        return image_columns([comfyui_server.run_twice(server) for server in servers])
 
 
 def report(variants: list[str], usable: list[int]) -> bool:

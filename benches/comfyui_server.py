@@ -174,9 +174,6 @@ class Server:
         """ComfyUI answers first, and unloads afterwards."""
         self.request("/free", {"unload_models": True})
 
-    def system_stats(self) -> Any:
-        return json.loads(self.request("/system_stats"))
-
 
 def start_nvidia_smi(figure: str, *options: str) -> subprocess.Popen[bytes]:
     """Another process must ask, since vramp corrects NVML's figures in its own."""
