@@ -32,6 +32,20 @@ def test_a_signature_changes_exactly_when_contents_are_lost_and_pinned_pages_sta
     assert cuda.read(weights[2][1], 4) == b"\x09" * 4
 
 
+def test_a_first_pass_does_not_load_a_weight_that_the_lower_ones_would_evict(control):
+    vramp.init(max_vram=4 * PAGE)
+    vbar = ModelVBAR(6 * PAGE, 0)
+    weights = [vbar.alloc(PAGE) for _ in range(6)]
+    vbar.prioritize()
+    assert vbar_fault(weights[5]) is None
+    assert vbar_fault(weights[0]) is not None and vbar.loaded_size() == PAGE
+
+
+def test_a_page_out_callback_that_cannot_be_called_is_refused(control):
+    with pytest.raises(TypeError, match="`pageout_callback` must be callable"):
+        ModelVBAR(PAGE, 0, pageout_callback="save")
+
+
 def test_a_stray_unpin_is_harmless(control):
     vbar = ModelVBAR(2 * PAGE, 0)
     first, second, empty = vbar.alloc(PAGE), vbar.alloc(PAGE), vbar.alloc(0)

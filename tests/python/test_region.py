@@ -138,6 +138,11 @@ def test_a_page_out_exception_reaches_the_call_that_needed_the_memory(cuda, need
         assert region.pages() == [RESIDENT]
 
 
+def test_a_region_with_a_page_out_callback_cannot_spread_its_misses(cuda):
+    with raises("INVALID_ARGUMENT", match="cannot spread its misses"):
+        vramp.Region(MIB, page_out=disk_is_full, spread_misses=True)
+
+
 def test_an_interrupt_during_page_out_stays_an_interrupt(cuda):
     def interrupted(offset, size):
         raise KeyboardInterrupt
