@@ -10,13 +10,14 @@ from device import MIB, Device
 SIZE, COPIES = 256 * MIB, 20
 
 
-def bytes_per_second() -> float:
+def bytes_per_second(to_host: bool = False) -> float:
     device, source, times = Device(), c_void_p(), []
     device.call("cuMemHostAlloc", byref(source), c_size_t(SIZE), 0)
     target = c_uint64(device.allocate(SIZE))
+    copy = ("cuMemcpyDtoHAsync_v2", source, target) if to_host else ("cuMemcpyHtoDAsync_v2", target, source)
     for _ in range(COPIES):
         start = time.perf_counter()
-        device.call("cuMemcpyHtoDAsync_v2", target, source, c_size_t(SIZE), device.stream)
+        device.call(*copy, c_size_t(SIZE), device.stream)
         device.call("cuStreamSynchronize", device.stream)
         times.append(time.perf_counter() - start)
     return SIZE / min(times)

@@ -29,6 +29,7 @@ BENCHMARKS = (
     "offload",
     "spill",
     "sleep",
+    "turns",
     "comfyui",
     "fullness",
     "traces",
@@ -79,6 +80,8 @@ def jobs(benchmark: str, options: argparse.Namespace) -> Iterator[Job]:
                 yield Job("torch-memory-saver", ["sleep.py", "torch-memory-saver"], native)
         yield Job("vramp", ["sleep.py", "vramp"], native)
         yield Job("vramp, cudaMallocAsync", ["sleep.py", "vramp"], ASYNC_BACKEND)
+        spilling = {"VRAMP_SPILL": "1", "LD_PRELOAD": os.environ["VRAMP_LIBRARY"]}
+        yield Job("`vramp sleep`", ["sleep.py", "command"], native | spilling)
     else:
         for way in ("driver", "heap", "capped heap", "graph"):
             yield from (Job(way, ["traces.py", way, str(path.resolve())]) for path in options.traces)
@@ -124,6 +127,10 @@ def main() -> int:
             continue
         if benchmark == "comfyui":
             failed |= not comfyui.report(options.variants, options.usable)
+            continue
+        if benchmark == "turns":
+            # Its ballast must go with its process.
+            failed |= subprocess.run([sys.executable, Path(__file__).with_name("turns.py")]).returncode != 0
             continue
         columns: dict[str, dict[str, float]] = {}
         for job in jobs(benchmark, options):

@@ -1,9 +1,11 @@
-"""Gives back 16 GiB of live tensors and restores them: python sleep.py vramp|torch-memory-saver"""
+"""Gives back 16 GiB of live tensors and restores them: python sleep.py vramp|command|torch-memory-saver"""
 
 from __future__ import annotations
 
 import contextlib
 import json
+import os
+import subprocess
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +13,7 @@ from typing import Any
 import torch
 from device import GIB, MIB
 from offload_cases import link_bytes_per_second, release_memory, seconds_of
+from turns import vramp as command
 
 TENSORS = 16
 
@@ -22,6 +25,12 @@ def start(name: str) -> tuple[Any, Callable[[], object], Callable[[], object]]:
 
         vramp.init()
         return contextlib.nullcontext(), vramp.sleep, vramp.wake
+    if name == "command":
+
+        def tell(subcommand: str) -> Callable[[], object]:
+            return lambda: subprocess.run(command(subcommand, str(os.getpid())), check=True)
+
+        return contextlib.nullcontext(), tell("sleep"), tell("wake")
     from torch_memory_saver import torch_memory_saver as saver
 
     # At its best: like vramp, it keeps the host copy's memory for the next time.

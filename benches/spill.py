@@ -100,7 +100,7 @@ def llama_cpp() -> Rows:
     with tempfile.TemporaryDirectory() as folder:
         model = f"{folder}/llama.gguf"
         # llama-bench does not tell its peak, which is little more than this.
-        weight_bytes = run(script("large_gguf.py", model)).printed
+        weight_bytes = run(script("large_gguf.py", model, 2 * HALF_THE_LAYERS)).printed
 
         def bench(layers: int, samples: int, cap: int | None = None) -> tuple[dict[str, Passes], Outcome]:
             options = f"-p {PROMPT_TOKENS} -n {DECODED_TOKENS} -ngl {layers} -r {samples} --no-warmup -o json"

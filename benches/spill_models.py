@@ -40,10 +40,10 @@ def prompts(model: nn.Module, *lengths: int) -> Rows:
         yield f"{length:,} token{'s' * (length > 1)}", reading(some_tokens(1, length))
 
 
-def llama() -> Rows:
+def llama(layers: int = 16) -> Rows:
     config = LlamaConfig(
         vocab_size=VOCABULARY,
-        num_hidden_layers=16,
+        num_hidden_layers=layers,
         hidden_size=4096,
         intermediate_size=14336,
         num_attention_heads=32,
@@ -97,7 +97,7 @@ def measure(one_pass: Pass, passes: int) -> dict[str, object]:
 
 
 def main() -> None:
-    workloads = {workload.__name__: workload for workload in (llama, moe, train)}
+    workloads: dict[str, Callable[[], Rows]] = {workload.__name__: workload for workload in (llama, moe, train)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=workloads)
     parser.add_argument("passes", type=int)

@@ -10,9 +10,11 @@ use crate::driver::Context;
 use crate::os;
 use crate::sync::{Mutex, RawMutex, ThreadToken};
 
-/// The lowest bit of the gate's state. The others count the passes.
+/// The lowest bit of the gate's state. The rest of its lower half counts the passes in use, and its upper half all that
+/// there have been.
 const CLOSED: usize = 1;
 const ONE_PASS: usize = 2;
+const ONE_EVER: usize = 1 << 32;
 
 /// These two outlive any instance, since a library may be loaded or used before the driver is.
 static BYPASS: OnceLock<String> = OnceLock::new();
@@ -57,7 +59,8 @@ pub struct Gate {
     closer: AtomicU64,
     /// Of every device, since a peer copy needs no access to the memory that it copies.
     contexts: Mutex<Vec<Context>>,
-    devices_that_spill: AtomicUsize,
+    reasons_to_read_launches: AtomicUsize,
+    naps: AtomicUsize,
     is_torn: AtomicBool,
 }
 
@@ -84,7 +87,7 @@ impl Gate {
     /// Waits while the gate is closed. No device may be locked.
     #[inline(always)]
     pub fn pass(&self) -> Pass<'_> {
-        if self.is_installed && self.state.fetch_add(ONE_PASS, Ordering::Acquire) & CLOSED != 0 {
+        if self.is_installed && self.state.fetch_add(ONE_PASS + ONE_EVER, Ordering::Acquire) & CLOSED != 0 {
             self.wait_to_pass();
         }
         Pass(self.is_installed.then_some(self))
@@ -110,6 +113,15 @@ impl Gate {
         Closure { gate: self, _turn }
     }
 
+    /// It changes whenever work is queued.
+    pub fn passes(&self) -> usize {
+        self.state.load(Ordering::Relaxed) / ONE_EVER
+    }
+
+    pub fn is_in_use(&self) -> bool {
+        self.state.load(Ordering::Acquire) % ONE_EVER >= ONE_PASS
+    }
+
     pub fn note_context(&self, context: Context, is_live: bool) {
         let mut contexts = self.contexts.lock();
         contexts.retain(|known| *known != context);
@@ -120,15 +132,26 @@ impl Gate {
         self.contexts.lock().clone()
     }
 
-    /// Whether any of the program's pages is on the host. Until one is, launches are not read.
+    /// Whether any of the program's memory has spilled, or been given to another program. Until then, launches are not read.
     #[inline(always)]
-    pub fn has_spilled(&self) -> bool {
-        self.devices_that_spill.load(Ordering::Relaxed) > 0
+    pub fn has_memory_away(&self) -> bool {
+        self.reasons_to_read_launches.load(Ordering::Relaxed) > 0
     }
 
-    /// Call when a device's first page spills, and when its last has gone.
-    pub fn note_spilling(&self, has_begun: bool) {
-        self.devices_that_spill.fetch_add(if has_begun { 1 } else { usize::MAX }, Ordering::Relaxed);
+    /// Call when one of those begins on a device, and when it ends.
+    pub fn note_memory_away(&self, has_begun: bool) {
+        self.reasons_to_read_launches.fetch_add(if has_begun { 1 } else { usize::MAX }, Ordering::Relaxed);
+    }
+
+    /// Whether some device's pages are asleep. Work must not be queued until they have woken.
+    #[inline(always)]
+    pub fn has_nap(&self) -> bool {
+        self.naps.load(Ordering::Acquire) > 0
+    }
+
+    /// A nap begins only while the gate is closed and clear.
+    pub fn note_nap(&self, has_begun: bool) {
+        self.naps.fetch_add(if has_begun { 1 } else { usize::MAX }, Ordering::Release);
     }
 
     /// Whether a move may have left some address without a page. Work must not be queued until that is mended.
@@ -152,7 +175,7 @@ impl Drop for Pass<'_> {
 impl Closure<'_> {
     /// Whether everyone who passed has queued their work and left.
     pub fn is_clear(&self) -> bool {
-        self.gate.state.load(Ordering::Acquire) == CLOSED
+        !self.gate.is_in_use()
     }
 }
 

@@ -24,9 +24,6 @@ mod device;
 /// cbindgen:ignore
 mod pager;
 
-/// cbindgen:ignore
-pub mod control;
-
 pub mod report;
 
 pub mod clients;
@@ -45,6 +42,12 @@ pub mod transfer;
 
 /// cbindgen:ignore
 mod host_budget;
+
+/// cbindgen:ignore
+mod turns;
+
+/// cbindgen:ignore
+pub mod control;
 
 /// cbindgen:ignore
 mod gate;

@@ -54,6 +54,10 @@ impl Sim {
         self.contexts.get_mut(&context).expect("the context was checked")
     }
 
+    fn check_room_for_context(&self, device: usize) -> Result {
+        ensure(self.devices[device].free() >= self.features.context_bytes, OUT_OF_MEMORY)
+    }
+
     fn is_primary(&self, context: Id) -> bool {
         self.devices.iter().any(|device| device.primary_context == context)
     }
@@ -102,6 +106,9 @@ pub fn close(call: &mut Call, context: Id) -> Result {
 pub fn retain_primary(sim: &mut Sim, out: Ptr<Id>, device: i32) -> Result {
     let ordinal = sim.ordinal(device)?;
     out.check()?;
+    if !sim.contexts.contains_key(&sim.devices[ordinal].primary_context) {
+        sim.check_room_for_context(ordinal)?;
+    }
     out.write(sim.retain_primary(ordinal))
 }
 
@@ -125,6 +132,7 @@ pub fn primary_state(sim: &mut Sim, device: i32, flags: Ptr<u32>, active: Ptr<i3
 
 pub fn create(sim: &mut Sim, out: Ptr<Id>, _flags: u32, device: i32) -> Result {
     let ordinal = sim.ordinal(device)?;
+    sim.check_room_for_context(ordinal)?;
     let context = new_id();
     out.write(context)?;
     sim.open_context(context, ordinal);

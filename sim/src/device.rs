@@ -31,8 +31,9 @@ pub fn count(sim: &mut Sim, out: Ptr<i32>) -> Result {
 }
 
 pub fn uuid(sim: &mut Sim, out: Ptr<[u8; 16]>, device: i32) -> Result {
-    let mut uuid = *b"vramp simulator\0";
-    uuid[15] = sim.ordinal(device)?.to_le_bytes()[0];
+    let (mut uuid, ordinal) = (*b"vramp simulator\0", sim.ordinal(device)?);
+    uuid[15] = ordinal.to_le_bytes()[0];
+    sim.devices[ordinal].tenancy.iter().for_each(|it| uuid[8..].copy_from_slice(&it.identity().to_le_bytes()));
     out.write(uuid)
 }
 

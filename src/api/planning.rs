@@ -59,7 +59,7 @@ pub(super) fn supply(state: &mut Locked, handle: ModelHandle) -> Result<Supply> 
 }
 
 /// Lets the model plan again if it should, and takes for it the memory that the plan counts on.
-pub(super) fn review(state: &mut Locked, handle: ModelHandle, greedy: bool) -> Result<()> {
+pub(super) fn review(state: &mut Locked, handle: ModelHandle, mut greedy: bool) -> Result<()> {
     model(state, handle)?.read_meter();
     let can_be_faster = match model(state, handle)?.adopt_timings() {
         Some((budget, plan)) => drafting(state, handle, |draft| draft.can_beat(budget, &plan))?,
@@ -67,7 +67,11 @@ pub(super) fn review(state: &mut Locked, handle: ModelHandle, greedy: bool) -> R
     };
     let now = activations(state);
     model(state, handle)?.note_activations(now);
-    let supply = supply(state, handle)?;
+    let mut supply = supply(state, handle)?;
+    let lacking = model(state, handle)?.lacking(supply);
+    if state.borrow_for_weights(lacking) {
+        (supply, greedy) = (self::supply(state, handle)?, true);
+    }
     state.clients.blocks.pool.note_review();
     while let (residency, reviewed) = find(state, handle)?
         && let Some(offered) = reviewed.review(residency, supply, greedy, can_be_faster)

@@ -26,10 +26,15 @@ pub(super) fn has_room_for_holes(state: &mut Locked, id: OwnerId) -> bool {
 }
 
 /// Whether the weights below a range would evict it later in this pass. If it were loaded now, it would be read twice.
+/// Programs that take turns are asked for the room first.
 pub(super) fn would_be_evicted(state: &mut Locked, id: OwnerId, range: &Range<usize>) -> bool {
     let lacking = with_region(state, id, |region, residency| region.lacking_up_to(residency, range)).unwrap_or(0);
     let is_plentiful = lacking == 0 || lacking.cast_signed() <= state.residency.arena.ledger.room().soft;
-    !is_plentiful && lacking.cast_signed() > spare(state, id, &[Step::IDLE, Step::RELOADABLE].concat(), lacking)
+    let shortfall = |state: &mut Locked| {
+        lacking.saturating_add_signed(-spare(state, id, &[Step::IDLE, Step::RELOADABLE].concat(), lacking))
+    };
+    let before = if is_plentiful { 0 } else { shortfall(state) };
+    (if state.borrow_for_weights(before) { shortfall(state) } else { before }) > 0
 }
 
 /// Call before a fault. It lets the lock go while it plans.

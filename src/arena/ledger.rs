@@ -46,6 +46,10 @@ pub struct Ledger {
     pub limits: Limits,
     /// Set aside for driver calls that are under way.
     pub promised: usize,
+    /// Whether the programs that hold the rest of the device may give way.
+    pub is_shared: bool,
+    /// What vramp should come down to, while it gives way to one of them.
+    pub goal: Option<usize>,
     held: usize,
     peak: usize,
     /// The estimate of what is held by other programs, and by this one around vramp.
@@ -59,7 +63,19 @@ pub struct Ledger {
 impl Ledger {
     pub fn new(total: usize, free: isize, limits: Limits, now: Instant) -> Self {
         let (foreign, swings) = (total.saturating_add_signed(-free), [Swing::at(0); _]);
-        Self { total, limits, promised: 0, held: 0, peak: 0, foreign, last_free_reading: free, swings, span_start: now }
+        Self {
+            total,
+            limits,
+            promised: 0,
+            is_shared: false,
+            goal: None,
+            held: 0,
+            peak: 0,
+            foreign,
+            last_free_reading: free,
+            swings,
+            span_start: now,
+        }
     }
 
     pub fn held(&self) -> usize {
@@ -87,9 +103,9 @@ impl Ledger {
         self.limits.cap.map_or(self.total, |cap| cap.min(self.total))
     }
 
-    /// The most that vramp could hold beside what others hold now.
+    /// The most that vramp could hold beside what others keep.
     pub fn attainable(&self) -> usize {
-        self.budget().min(self.total.saturating_sub(self.foreign))
+        self.budget().min(self.total.saturating_sub(if self.is_shared { 0 } else { self.foreign }))
     }
 
     pub fn charge(&mut self, bytes: usize, now: Instant) {
@@ -126,7 +142,7 @@ impl Ledger {
         let used = self.total.saturating_add_signed(-free);
         // A figure that has moved to exactly where the books expect it has caught up.
         if moved && used == self.foreign + self.held {
-            self.swings = [Swing::at(self.held); _];
+            self.believe_next_reading();
         }
         let Swing { low, high } = self.swings.into_iter().fold(Swing::at(self.held), Swing::widened);
         self.foreign = self.foreign.clamp(used.saturating_sub(high), used.saturating_sub(low));
@@ -137,14 +153,32 @@ impl Ledger {
         self.foreign = self.foreign.saturating_sub(bytes);
     }
 
+    pub fn believe_next_reading(&mut self) {
+        self.swings = [Swing::at(self.held); _];
+    }
+
     /// What the device has beyond the headroom and the reserve, whatever the cap.
     pub fn spare_on_device(&self) -> isize {
-        let left_alone = (self.foreign + self.limits.headroom.min(self.total)).max(self.limits.reserve.min(self.total));
+        let beyond_goal = self.goal.map_or(isize::MAX, |goal| goal.cast_signed() - self.held.cast_signed());
+        self.spare_beside(self.foreign).min(beyond_goal)
+    }
+
+    fn spare_beside(&self, foreign: usize) -> isize {
+        let left_alone = (foreign + self.limits.headroom.min(self.total)).max(self.limits.reserve.min(self.total));
         self.total.cast_signed() - (self.held + left_alone).cast_signed()
     }
 
+    fn under_cap(&self) -> isize {
+        self.budget().cast_signed().saturating_sub_unsigned(self.committed())
+    }
+
+    /// The soft room, if nothing else were on the device.
+    pub fn room_if_alone(&self) -> isize {
+        self.under_cap().min(self.spare_beside(0))
+    }
+
     pub fn room(&self) -> Room {
-        let under_cap = self.budget().cast_signed().saturating_sub_unsigned(self.committed());
+        let under_cap = self.under_cap();
         let on_device = self.total.cast_signed() - (self.foreign + self.held).cast_signed();
         Room {
             // When the estimate and the driver disagree, the driver gets the chance to refuse.

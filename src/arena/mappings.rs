@@ -71,10 +71,9 @@ impl<Page: Copy> Mappings<Page> {
         Self { driver, device, peers, in_doubt, by_start, counts }
     }
 
-    /// Those at vramp's own addresses, in order.
-    pub fn iter(&self) -> impl Iterator<Item = (Range<usize>, Page)> {
-        let own = self.by_start.iter().filter(|(_, mapping)| mapping.usage != Usage::Program);
-        own.map(|(start, mapping)| (*start..mapping.end, mapping.page))
+    /// The pages that vramp has mapped itself, in the order of their addresses.
+    pub fn at_own_addresses(&self) -> impl Iterator<Item = Page> {
+        self.by_start.values().filter(|mapping| mapping.usage != Usage::Program).map(|mapping| mapping.page)
     }
 
     /// Those that overlap a range, in order.

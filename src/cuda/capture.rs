@@ -17,7 +17,10 @@ fn key_in_use(devices: &Devices, stream: Stream) -> Option<StreamKey> {
 pub fn begin(devices: &Devices, stream: Stream, begin: impl FnOnce() -> Code) -> Code {
     let Some(key) = key_in_use(devices, stream) else { return begin() };
     let capture = OpenCapture { key, is_adopted: false };
-    let pass = devices.gate.pass();
+    let pass = match devices.pass() {
+        Ok(pass) => pass,
+        Err(error) => return error.code,
+    };
     devices.change_captures(|captures| captures.push(capture));
     drop(pass);
     for mut state in devices.locked() {

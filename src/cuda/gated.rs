@@ -32,9 +32,9 @@ fn make_way(devices: &Devices, call: &dyn Fn() -> Code) -> Code {
     let mut offers = std::iter::successors(Some(FIRST_OFFER), |offer| (*offer < budget).then(|| budget.min(2 * offer)));
     let retry = |offer| {
         let mut state = device.lock();
-        let held = state.residency.arena.ledger.held();
+        let (held, room) = (state.residency.arena.ledger.held(), state.residency.room().soft);
         state.reclaim_towards(Requester::UNORDERED_HOOK, offer);
-        let has_freed = state.residency.arena.ledger.held() < held;
+        let has_freed = state.residency.arena.ledger.held() < held || state.residency.arena.ledger.room().soft > room;
         drop(state);
         has_freed.then(call).filter(|code| *code != Code::OUT_OF_MEMORY)
     };

@@ -1,4 +1,4 @@
-//! Launches of kernels and of CUDA graphs. While something has spilled, the pager sees each one first.
+//! Launches of kernels and of CUDA graphs. While memory is away, the pager sees each one first.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -68,7 +68,7 @@ impl Launches {
 
     #[inline(always)]
     fn launch<'a>(&'a self, call: impl Fn() -> Code, prepare: impl FnOnce() -> Option<Timed<'a>>) -> Code {
-        let timed = if self.devices.gate.has_spilled() { prepare() } else { None };
+        let timed = if self.devices.gate.has_memory_away() { prepare() } else { None };
         let code = with_room(&self.devices, || pass(&self.devices, &call));
         if let Some((device, lane)) = timed {
             let State { residency, clients } = &mut *device.lock();
@@ -116,7 +116,9 @@ impl Launches {
     #[inline(never)]
     fn prepare(&self, launch: Launch, pointers: &[Pointer], stream: Stream) -> Option<Timed<'_>> {
         let OnStream { mut state, lane } = self.devices.enter(stream)?;
-        if state.residency.paging.spilled() == 0 {
+        state.keeping_queue(Some(lane.queue), Locked::take_turn);
+        // Another thread may have given way meanwhile, and the pager must not take that room back.
+        if state.residency.paging.spilled() == 0 || state.residency.is_owed() {
             return None;
         }
         // Pages may have left to make room, with no allocation spilling.

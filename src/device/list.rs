@@ -8,14 +8,16 @@ use super::contexts::KnownContexts;
 use super::setup::Device;
 use super::tables::Locked;
 use crate::arena::Arena;
-use crate::driver::{Context, Driver, DriverResult, MemoryInfo, Ordinal};
+use crate::control::Card;
+use crate::driver::{Code, Context, Driver, DriverError, DriverResult, MemoryInfo, Ordinal, twice};
 use crate::error::{ErrorKind, Result};
 use crate::gate::{Gate, Pass};
 use crate::os;
-use crate::residency::{HostStore, MOST_DEVICES, Residency, State};
+use crate::residency::{Failure, HostStore, MOST_DEVICES, Residency, State};
 use crate::settings::{MAX_LOCKED, Mode, Settings};
 use crate::sync::Mutex;
 use crate::trace::Trace;
+use crate::turns::Seat;
 
 pub struct Devices {
     pub driver: &'static Driver,
@@ -25,6 +27,8 @@ pub struct Devices {
     pub settings: Mutex<Settings>,
     pub contexts: KnownContexts,
     slots: [OnceLock<Box<Device>>; MOST_DEVICES],
+    /// Only if the program takes turns. A seat may be needed before its device has a context.
+    seats: Option<[OnceLock<Arc<Seat>>; MOST_DEVICES]>,
     /// One more than the highest ordinal in use.
     end: AtomicUsize,
     /// The process can see more than one, whether or not it has allocated on them.
@@ -44,7 +48,7 @@ fn lock_limit() -> usize {
 
 /// HIP has no host pages, so nothing of its could move.
 pub fn needs_gate(settings: &Settings, driver: &Driver) -> bool {
-    settings.spill && settings.mode == Mode::Arena && !driver.quirks().lacks_host_pages
+    settings.spills() && settings.mode == Mode::Arena && !driver.quirks().lacks_host_pages
 }
 
 impl Devices {
@@ -57,6 +61,7 @@ impl Devices {
             driver,
             host,
             gate: Arc::new(Gate::new(needs_gate(&settings, driver))),
+            seats: (settings.share && needs_gate(&settings, driver)).then_some([const { OnceLock::new() }; _]),
             settings: Mutex::new(settings),
             contexts: KnownContexts::default(),
             slots: [const { OnceLock::new() }; MOST_DEVICES],
@@ -137,10 +142,10 @@ impl Devices {
         let device = self.slots[index].get_or_init(|| self.set_up((index, ordinal), context, info, &settings));
         self.are_several.fetch_or(driver.devices().count() != 1, Ordering::Relaxed);
         self.end.fetch_max(index + 1, Ordering::Release);
-        let is_watched = settings.watch && settings.mode != Mode::Off;
+        let is_watched = (settings.watch || settings.share) && settings.mode != Mode::Off;
         drop(settings);
         if is_watched {
-            self.watch_started.call_once(self.start_watch);
+            self.start_watching();
         }
         if !self.captures.lock().is_empty() {
             self.change_captures(|_| {});
@@ -149,6 +154,22 @@ impl Devices {
         [owner, context].into_iter().for_each(|context| device.lock().residency.timeline.note_context(context));
         self.contexts.note_used(context, index, owner);
         Ok((owner, device))
+    }
+
+    pub fn start_watching(&self) {
+        self.watch_started.call_once(self.start_watch);
+    }
+
+    pub fn seat(&self, ordinal: Ordinal) -> Option<&Arc<Seat>> {
+        let slot = self.seats.as_ref()?.get(usize::try_from(ordinal.0).ok()?)?;
+        let card = twice(|| self.driver.uuid(ordinal)).ok()?;
+        Some(slot.get_or_init(|| Arc::new(Seat::new(card))))
+    }
+
+    /// `None` if the program does not take turns. Otherwise its seat at the card, if it has one, and its device.
+    pub fn at_card(&self, card: Card) -> Option<Option<(&Seat, Option<&Device>)>> {
+        let mut seats = self.seats.as_ref()?.iter().enumerate();
+        Some(seats.find_map(|(index, seat)| Some((&**seat.get().filter(|it| it.card == card)?, self.at(index)))))
     }
 
     fn set_up(
@@ -165,10 +186,19 @@ impl Devices {
         let mut residency = Residency::new(arena, context, self.host.clone(), self.gate.clone());
         residency.trace = self.begin_trace(settings);
         let device = Box::new(Device::new(residency, index, self.contexts.created_on(ordinal), settings));
+        let mut state = device.lock();
+        let State { residency, clients } = &mut *state;
         if !self.contexts.saw_primary_start(ordinal) {
-            let State { residency, clients } = &mut *device.lock();
             clients.peerings.adopt(residency, context, |accessor| !self.contexts.saw_primary_start(accessor));
         }
+        match self.seat(ordinal).filter(|_| residency.paging.is_on) {
+            Some(seat) => residency.take_seat(seat.clone()),
+            None if settings.share => os::tell_user(format_args!(
+                "--share has no effect on device {index}, whose memory cannot go to the host and come back"
+            )),
+            None => {}
+        }
+        drop(state);
         device
     }
 
@@ -224,6 +254,20 @@ impl Devices {
     #[inline(always)]
     pub fn pass(&self) -> DriverResult<Pass<'_>> {
         let pass = self.gate.pass();
+        if self.gate.is_torn() | self.gate.has_nap() { self.pass_once_mapped(pass) } else { Ok(pass) }
+    }
+
+    #[cold]
+    fn pass_once_mapped<'a>(&'a self, mut pass: Pass<'a>) -> DriverResult<Pass<'a>> {
+        while self.gate.has_nap() {
+            // Waking may wait for another program, and for room.
+            drop(pass);
+            self.locked().try_for_each(|mut state| state.rouse()).map_err(|failure| match failure {
+                Failure::Driver(error) => error,
+                _ => DriverError { call: "cuMemCreate", code: Code::OUT_OF_MEMORY },
+            })?;
+            pass = self.gate.pass();
+        }
         if self.gate.is_torn() { self.mend().map(|()| pass) } else { Ok(pass) }
     }
 

@@ -79,7 +79,7 @@ impl Device {
             keep_below: keep_below.map(|size| size.of(residency.arena.ledger.total)),
             explains: settings.explain,
         };
-        residency.paging.is_on = settings.spill && profile.serves && !is_unified;
+        residency.paging.is_on = settings.spills() && profile.serves && !is_unified;
         let (stashes, traced) = (Arc::new(Stashes::new()), residency.trace.map(Traced::new).map(Box::new));
         let mut tables = Tables::new(profile, Blocks::new(&residency, stashes.clone()), traced);
         tables.adopt_pools(&mut residency);

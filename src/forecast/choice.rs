@@ -79,6 +79,15 @@ impl Chooser<'_, '_> {
     }
 }
 
+/// Brings pages in as far as they fit, and sends none out.
+pub fn needed_soonest(pages: &[Candidate], now: Tick, room: isize) -> Batch {
+    let mut on_host: Vec<_> = pages.iter().filter(|page| page.is_on_host).collect();
+    on_host.sort_by_cached_key(|page| page.habits.distance(now));
+    let mut chooser = Chooser { victims: VecDeque::new(), room, batch: Batch::default() };
+    on_host.into_iter().for_each(|page| _ = chooser.admit(page, |_| false));
+    chooser.batch
+}
+
 /// A larger batch shares its overhead among more pages, but the room that it takes must be refilled in every pass.
 fn batch_size(on_device: usize, to_fetch: usize) -> usize {
     let balanced = to_fetch.saturating_mul(OVERHEAD_OF_A_BATCH).isqrt();

@@ -10,7 +10,7 @@ mod starts;
 #[cfg(test)]
 mod tests;
 
-pub use choice::{Batch, Candidate, by_heat, for_launch, needed_latest};
+pub use choice::{Batch, Candidate, by_heat, for_launch, needed_latest, needed_soonest};
 pub use habits::Habits;
 pub use pace::Pace;
 pub use starts::Starts;

@@ -10,15 +10,45 @@ use crate::size::Bytes;
 impl Process {
     /// The program's work must have stopped. After a failure some devices may be asleep, and either call may follow.
     pub fn sleep(&self) -> Result<()> {
+        self.save_each_device(|state| state.sleep()?.map_err(|failure| explain(state, failure, "sleep")))
+    }
+
+    /// The program may go on as it likes, since its next work wakes it.
+    pub(super) fn nap(&self) -> Result<()> {
+        self.require_spill()?;
+        self.save_each_device(|state| state.nap())
+    }
+
+    pub(super) fn end_nap(&self) -> Result<()> {
+        self.require_spill()?;
         self.on_each_device(|state| {
-            let outcome = match state.sleep() {
-                Err(error) if error.kind == ErrorKind::OutOfHostMemory => {
-                    state.unlocked(|| self.devices.free_host_memory(0));
-                    state.sleep()
-                }
-                outcome => outcome,
-            };
-            outcome?.map_err(|failure| explain(state, failure, "sleep"))
+            if state.residency.is_asleep() {
+                return Err(ErrorKind::Asleep.because("it has put itself to sleep, so it must wake itself"));
+            }
+            state.bring_back();
+            state.end_nap().map_err(|failure| explain(state, failure, "wake"))
+        })
+    }
+
+    fn require_spill(&self) -> Result<()> {
+        let why = if !self.devices.settings.lock().spills() {
+            "only a program that was started with --share or --spill can be put to sleep and woken from outside"
+        } else if self.devices.locked().any(|state| !state.residency.paging.is_on) || !self.devices.gate.is_installed()
+        {
+            "--share and --spill cannot move its memory on this device or in this mode"
+        } else {
+            return Ok(());
+        };
+        Err(ErrorKind::Unsupported.because(why))
+    }
+
+    fn save_each_device(&self, save: impl Fn(&mut Locked) -> Result<()>) -> Result<()> {
+        self.on_each_device(|state| match save(state) {
+            Err(error) if error.kind == ErrorKind::OutOfHostMemory => {
+                state.unlocked(|| self.devices.free_host_memory(0));
+                save(state)
+            }
+            outcome => outcome,
         })
     }
 
@@ -42,10 +72,10 @@ fn wake(state: &mut Locked) -> Result<()> {
     }
     // The lock was let go, so another thread may have got here first.
     if !state.residency.is_asleep() {
-        return Ok(());
+        return state.end_nap().map_err(|failure| explain(state, failure, "wake"));
     }
     let (wanted, outcome) = (state.residency.sleeping_bytes(), state.wake());
-    outcome?.map_err(|failure| explain(state, failure, format_args!("wake {}", Bytes(wanted))))?;
+    outcome.map_err(|failure| explain(state, failure, format_args!("wake {}", Bytes(wanted))))?;
     if state.residency.arena.is_unified {
         state.return_idle_host_memory();
     }

@@ -1,11 +1,15 @@
-//! Answers `vramp ps` and `vramp set`.
+//! Answers the command, and the programs that take turns with this one.
 
 use std::sync::Arc;
 
+use serde_json::{Value, json};
+
 use super::Process;
-use crate::control::{self, DeviceStatus, Reply, Request, Status};
+use crate::control::{self, Bid, Request, Standing};
+use crate::device::Device;
+use crate::error::Result;
 use crate::os::doors::Door;
-use crate::report::explain_excess;
+use crate::report::{DeviceStatus, Status, explain_excess};
 use crate::residency::Requester;
 use crate::{os, poison};
 
@@ -24,7 +28,8 @@ impl Process {
             let seat = inside.clone();
             // Each has a thread, since one request may wait long for the device.
             let visit = move || {
-                let answer = |request| self.watch.unless_stopped(|| self.answer(request));
+                let answer =
+                    |request| self.watch.unless_stopped(|| self.answer(request).map_err(|error| error.message));
                 let answer = |request| answer(request).unwrap_or_else(|| Err("it is ending".into()));
                 let _ = poison::contain(|| control::serve(&mut connection, answer));
                 drop(seat);
@@ -35,22 +40,46 @@ impl Process {
         }
     }
 
-    fn answer(&self, request: Request) -> Reply {
-        if let Request::Set(changes) = &request {
-            let changes: Vec<_> = changes.iter().map(|(name, value)| (name.as_str(), value.as_str())).collect();
-            // The program's page-out callbacks run only on its own threads.
-            self.change_settings_as(Requester::Background, &changes).map_err(|error| error.to_string())?;
+    fn answer(&self, request: Request) -> Result<Value> {
+        match request {
+            Request::Status => {}
+            Request::Set(changes) => {
+                let changes: Vec<_> = changes.iter().map(|(name, value)| (name.as_str(), value.as_str())).collect();
+                // The program's page-out callbacks run only on its own threads.
+                self.change_settings_as(Requester::Background, &changes)?;
+            }
+            Request::Sleep => self.nap()?,
+            Request::Wake => self.end_nap()?,
+            Request::Bid(bid) => return Ok(json!(self.answer_bid(bid))),
         }
+        Ok(json!(self.status()))
+    }
+
+    fn answer_bid(&self, Bid { card, ticket, bytes }: Bid) -> Option<Standing> {
+        let Some((seat, device)) = self.devices.at_card(card)? else { return Some(Standing::default()) };
+        let locked = || device.map(Device::lock).filter(|state| state.residency.seat().is_some());
+        let mut standing = seat.weigh(ticket, || locked().into_iter().for_each(|mut it| it.residency.look_for_work()));
+        if let Some(mut state) = locked() {
+            if ticket.is_some() && bytes > 0 && !standing.is_ahead {
+                standing.given = seat.giving(|| state.lend(bytes));
+            }
+            standing.held = state.residency.arena.ledger.held();
+        }
+        Some(standing)
+    }
+
+    fn status(&self) -> Status {
         let shortened =
             |argument: std::ffi::OsString| argument.to_string_lossy().chars().take(LONGEST_ARGUMENT).collect();
         let devices = self.devices.locked().map(|state| DeviceStatus {
-            is_asleep: state.residency.is_asleep(),
+            is_asleep: state.residency.is_asleep() || state.residency.is_napping(),
+            is_waiting: state.residency.seat().is_some_and(|seat| seat.is_waiting()),
             over_cap: explain_excess(&state),
             stats: self.stats_of(&state),
         });
-        Ok(Status {
+        Status {
             command: std::env::args_os().take(MOST_ARGUMENTS).map(shortened).collect(),
             devices: devices.collect(),
-        })
+        }
     }
 }

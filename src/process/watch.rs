@@ -58,6 +58,7 @@ impl Watch {
         for mut state in self.devices.locked() {
             let _ = look_for_room(&mut state, Requester::Background);
             release_disused(&mut state);
+            state.residency.look_for_work();
             let State { residency, clients } = &mut *state;
             let blocks = &mut clients.blocks;
             // A program that is running will want them again, and they are slow to make.

@@ -63,7 +63,7 @@ pub struct DeviceStats {
     pub spilled_bytes: usize,
     /// Allocations that got any.
     pub spills: u64,
-    /// Device memory whose bytes are on the host until `vramp_wake`.
+    /// Device memory whose bytes are on the host until a wake.
     pub sleeping_bytes: usize,
     /// What the process has in its host budget, for all devices together.
     pub host_bytes: usize,
@@ -117,7 +117,7 @@ pub fn holdings(residency: &Residency, clients: &impl Clients) -> DeviceStats {
         unmaps: counts.unmaps,
         retries: counts.retries,
         failed_releases: counts.failed_releases,
-        sleeping_bytes: if residency.is_asleep() { residency.sleeping_bytes() } else { 0 },
+        sleeping_bytes: residency.sleeping_bytes(),
         paged_in_bytes: moves.bytes_in,
         paged_out_bytes: moves.bytes_out,
         page_moves: moves.batches,

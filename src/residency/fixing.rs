@@ -33,6 +33,8 @@ impl<C: Clients> Locked<'_, C> {
         // No pass has been taken, which is what mends otherwise.
         let _else_nothing_moves = table.mend();
         table.set_mobility(range.clone(), Mobility::Arriving);
+        let is_awake = self.rouse().is_ok();
+        let table = &mut self.residency;
         let incoming: Vec<_> = table.away(range.clone()).filter(|page| table.can_come(page.start)).collect();
         if !incoming.is_empty() && table.is_free_to_move() {
             let bytes: usize = incoming.iter().map(ExactSizeIterator::len).sum();
@@ -42,13 +44,14 @@ impl<C: Clients> Locked<'_, C> {
                 true
             });
         }
-        let are_there = self.residency.away(range.clone()).next().is_none();
+        let are_there = is_awake && self.residency.away(range.clone()).next().is_none();
         self.residency.set_mobility(range, if are_there || insists { Mobility::Fixed } else { Mobility::Free });
         are_there
     }
 
     /// Likewise for one extent, which need not be mapped. It gives the driver's handle, which is then final.
     pub fn fix_extent(&mut self, id: ExtentId, features: PageFeatures) -> Option<MemoryHandle> {
+        self.rouse().ok()?;
         let table = &mut self.residency;
         // An earlier try may have left its alias, and a page with two mappings stays.
         table.release_pool();

@@ -42,6 +42,7 @@ impl Residency {
         !self.is_stuck_for_good()
             && !self.timeline.is_capturing()
             && !self.is_asleep()
+            && !self.is_napping()
             && self.paging.torn.is_empty()
             && !self.paging.is_unfinished
     }

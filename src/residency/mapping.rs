@@ -129,7 +129,8 @@ impl Residency {
         let mut pool = std::mem::take(&mut self.pool.by_kind);
         let is_usable = |id: &ExtentId| {
             let extent = &self.extents[*id];
-            !extent.is_shared && (self.can_alias || extent.mappings == 0) && is_ready(self, extent)
+            let can_be_mapped = extent.handle().is_some() && (self.can_alias || extent.mappings == 0);
+            !extent.is_shared && can_be_mapped && is_ready(self, extent)
         };
         pool.values_mut().for_each(|ids| ids.sort_by_cached_key(is_usable));
         for (kind, slot) in kinds.iter().zip(taken).filter(|(_, slot)| slot.is_none()) {

@@ -105,7 +105,7 @@ impl Paging {
 
     pub(super) fn set_spilled(&mut self, bytes: usize) {
         if (std::mem::replace(&mut self.spilled, bytes) == 0) != (bytes == 0) {
-            self.gate.note_spilling(bytes > 0);
+            self.gate.note_memory_away(bytes > 0);
         }
     }
 

@@ -51,8 +51,13 @@ impl Residency {
         self.paging.pages.get(&start).is_some_and(|page| self.is_on_host(page) && self.can_move(start, page))
     }
 
-    fn can_leave(&self, start: usize) -> bool {
+    pub(super) fn can_leave(&self, start: usize) -> bool {
         self.paging.pages.get(&start).is_some_and(|page| !self.is_on_host(page) && self.can_move(start, page))
+    }
+
+    /// The bytes on the host that could come to the device.
+    pub(super) fn returnable(&self) -> usize {
+        self.movables().filter(|(_, page)| self.is_on_host(page)).map(|(start, page)| page.end - start).sum()
     }
 
     /// The bytes that could go to the host.
@@ -164,6 +169,16 @@ impl<C: Clients> Locked<'_, C> {
             self.residency.paging.tools = self.unlocked(|| driver.within(context, make)).ok();
         }
         self.residency.paging.tools
+    }
+
+    /// Fills the device's room with the pages that are needed soonest.
+    pub(super) fn fetch_what_fits(&mut self) {
+        let table = &mut self.residency;
+        if table.paging.spilled() > 0 && table.may_move() {
+            let room = table.room().soft;
+            let batch = forecast::needed_soonest(&table.candidates(), table.paging.now, room);
+            self.move_pages(batch);
+        }
     }
 
     /// Sends the pages that are needed latest to the host, and says how many bytes that has freed.

@@ -163,7 +163,7 @@ impl<C: Clients> Locked<'_, C> {
 
     /// Memory that vramp holds and that anything can have for the asking.
     pub fn idle_bytes(&self) -> usize {
-        if self.residency.is_asleep() {
+        if self.residency.is_asleep() || self.residency.is_napping() {
             return 0;
         }
         self.residency.pooled_bytes() + self.available(Step::IDLE, Terms::quietly(Reach::Everywhere), usize::MAX)
@@ -197,6 +197,9 @@ impl<C: Clients> Locked<'_, C> {
 
     /// Drops all that can be had again, and saves the rest. The inner failure is a wait that could not be made.
     pub fn sleep(&mut self) -> Result<Result<(), Failure>> {
+        if let Err(failure) = self.end_nap() {
+            return Ok(Err(failure));
+        }
         if !self.residency.is_asleep() {
             // An extent that was shared and has been freed is no obstacle.
             if !self.residency.timeline.is_capturing() {
@@ -222,6 +225,7 @@ impl<C: Clients> Locked<'_, C> {
         let has_exported = table.extents.iter().any(|extent| extent.is_shared && extent.charge() > 0);
         let obstacles = [
             (table.timeline.is_capturing(), "a stream is being captured"),
+            (table.is_napping(), "`vramp sleep` has just put it to sleep"),
             (has_exported, "some of its memory is shared with another process"),
         ];
         obstacles.into_iter().find(|(applies, _)| *applies).map_or(Ok(()), |(_, why)| {

@@ -16,6 +16,7 @@ use super::waiting::{LONG_WAIT, Patience};
 use crate::driver::DriverError;
 use crate::size::{Bytes, MIB};
 use crate::timeline::{Marks, Progress};
+use crate::turns::Taking;
 
 /// After this many waits, faults on other threads miss sooner than take what the request frees.
 const WAITS_BEFORE_STARVING: usize = 8;
@@ -75,6 +76,9 @@ struct Request {
     offerings: usize,
     has_waited_for_fragments: bool,
     host_pages_made: usize,
+    /// Its place among the programs that take turns, once it has asked them for room.
+    taking: Option<Taking>,
+    has_asked_in_vain: bool,
 }
 
 impl Request {
@@ -160,10 +164,17 @@ impl<C: Clients> Locked<'_, C> {
             offerings: 0,
             has_waited_for_fragments: false,
             host_pages_made: 0,
+            taking: None,
+            has_asked_in_vain: false,
         };
         let maps_before = self.residency.mappings.counts.maps;
         let outcome = loop {
-            if self.residency.is_asleep() {
+            if !matches!(requester, Requester::Background)
+                && let Err(failure) = self.rouse()
+            {
+                break Err(failure);
+            }
+            if self.residency.is_asleep() || self.residency.is_napping() {
                 break Err(Failure::Asleep);
             }
             if request.is_fault() && !request.is_starving() && self.residency.starving > 0 {
@@ -215,7 +226,10 @@ impl<C: Clients> Locked<'_, C> {
         if request.is_fault() {
             shortfall.required = shortfall.wanted;
         }
-        if self.reclaim(request, shortfall)? > 0 || self.await_page_outs(request)? {
+        if self.ask_neighbours(request, shortfall)?
+            || self.reclaim(request, shortfall)? > 0
+            || self.await_page_outs(request)?
+        {
             return Ok(());
         }
         if !request.spares_headroom && std::mem::take(&mut request.claim.keep_headroom) {
@@ -233,6 +247,23 @@ impl<C: Clients> Locked<'_, C> {
             Progress::Running | Progress::RunningBehindLaterWork if request.turn_patient() => Ok(()),
             _ => Err(Failure::Busy),
         }
+    }
+
+    /// Other programs give way before this one loses anything but idle memory. Says whether there is more room now.
+    fn ask_neighbours(
+        &mut self,
+        request: &mut Request,
+        Shortfall { required, wanted }: Shortfall,
+    ) -> Result<bool, Failure> {
+        let is_last_hope = required > 0 && !request.spares_headroom;
+        let is_barred = request.has_asked_in_vain || matches!(request.requester, Requester::Background);
+        if is_barred || !self.residency.may_borrow(is_last_hope) {
+            return Ok(false);
+        }
+        let has_more = self.take(Step::IDLE, request.requester.terms(request.most_patience), wanted)? > 0
+            || self.borrow_more(&mut request.taking, wanted);
+        request.has_asked_in_vain = !has_more;
+        Ok(has_more)
     }
 
     /// Takes from the cheapest step that has anything, and says how much. The next attempt then measures the shortfall

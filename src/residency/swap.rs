@@ -193,7 +193,7 @@ impl Residency {
     }
 
     /// Gives the extent at an address the other one's page, and the other one its old page.
-    fn exchange(&mut self, start: usize, other: ExtentId) {
+    pub(super) fn exchange(&mut self, start: usize, other: ExtentId) {
         let id = self.paging.pages[&start].extent;
         self.extents.exchange_pages(id, other);
         self.paging.set_spilled(self.paging.spilled + self.extents[id].host_bytes() - self.extents[other].host_bytes());

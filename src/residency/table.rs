@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::extents::{ExtentId, Extents};
 use super::host_store::HostStore;
@@ -14,6 +15,7 @@ use crate::gate::Gate;
 use crate::timeline::{Marks, Timeline};
 use crate::trace::Trace;
 use crate::transfer::SavedPages;
+use crate::turns::Seat;
 
 /// Adjacent mappings that their holder has given up. They stay in place until `last_use` is done, or, if the driver
 /// refused to remove them, until it agrees.
@@ -42,10 +44,24 @@ pub(super) struct Provided {
 #[derive(Default)]
 pub(super) struct Sleep {
     pub is_asleep: bool,
-    /// The mover is copying with the lock let go, so nothing may be unmapped.
+    pub is_napping: bool,
+    /// Some thread is copying with the lock let go, so nothing may be unmapped.
     pub is_copying: bool,
     /// It is kept after a wake, so that the next sleep need not lock host memory again.
     pub store: Option<SavedPages>,
+}
+
+/// What taking turns with other programs needs. Without a seat, the rest stays as it is.
+#[derive(Default)]
+pub(super) struct Lending {
+    pub seat: Option<Arc<Seat>>,
+    /// The gate's count at the last look, and the work that had been queued by then.
+    pub passes: usize,
+    pub work: Option<Marks>,
+    /// It has given way since its last turn. This is how much of that was weights.
+    pub owed: Option<usize>,
+    pub is_asking: bool,
+    pub next_try: Option<Instant>,
 }
 
 pub struct Residency {
@@ -66,6 +82,7 @@ pub struct Residency {
     pub(super) provided: Provided,
     pub(super) host: Arc<HostStore>,
     pub(super) sleep: Sleep,
+    pub(super) lending: Lending,
     /// What the trial found to work for the pages of plain memory.
     pub(super) plain_features: PageFeatures,
     /// The free of a block of this size or more gets an exact event. It is zero while memory is short.
@@ -93,6 +110,7 @@ impl Residency {
             provided: Provided::default(),
             host,
             sleep: Sleep::default(),
+            lending: Lending::default(),
             plain_features: PageFeatures::default(),
             exact_from: usize::MAX,
             mapping_is_stuck: false,
@@ -109,6 +127,10 @@ impl Residency {
     #[inline]
     pub fn is_asleep(&self) -> bool {
         self.sleep.is_asleep
+    }
+
+    pub fn is_napping(&self) -> bool {
+        self.sleep.is_napping
     }
 
     /// Whether freed memory is likely to be wanted elsewhere soon, so that frees should get exact events.
@@ -140,6 +162,9 @@ impl Residency {
     }
 
     pub fn sleeping_bytes(&self) -> usize {
+        if !(self.is_asleep() || self.is_napping()) {
+            return 0;
+        }
         self.extents.iter().filter(|extent| extent.handle().is_none()).map(|extent| extent.kind.size).sum()
     }
 }

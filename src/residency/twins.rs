@@ -56,7 +56,7 @@ impl<C: Clients> Locked<'_, C> {
         }
     }
 
-    fn new_twin(&mut self, size: usize) -> Option<ExtentId> {
+    pub(super) fn new_twin(&mut self, size: usize) -> Option<ExtentId> {
         let (table, kind) = (&mut self.residency, host_kind(size));
         if let Some(idle) = table.take_idle(kind) {
             return Some(idle);

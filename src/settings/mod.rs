@@ -64,6 +64,10 @@ impl Settings {
         }
     }
 
+    pub fn spills(&self) -> bool {
+        self.spill || self.share
+    }
+
     pub fn cap(&self, ordinal: usize, total: usize) -> Option<usize> {
         self.max_vram.for_device(ordinal).map(|size| size.of(total)).filter(|&cap| cap > 0)
     }

@@ -93,6 +93,10 @@ table! {
         variable: "VRAMP_SPILL", flag: Some("spill"), scope: Start, default: Is("off"), words: &[],
         help: "Let the program outgrow the GPU: what does not fit goes to host memory, and comes back as it is needed",
     }
+    SHARE, share: bool {
+        variable: "VRAMP_SHARE", flag: Some("share"), scope: Start, default: Is("off"), words: &[],
+        help: "Take turns on the GPU with your other programs that have this option; it implies --spill",
+    }
     AGGRESSIVE_OFFLOAD, aggressive_offload: bool {
         variable: "VRAMP_AGGRESSIVE_OFFLOAD", flag: Some("aggressive-offload"), scope: Start, default: Is("off"),
         words: &[],
@@ -138,7 +142,7 @@ table! {
     }
     WATCH, watch: bool {
         variable: "VRAMP_WATCH", flag: None, scope: Start, default: Is("on"), words: &[],
-        help: "Whether threads look out for memory that other programs take, and answer `vramp ps` and `vramp set`",
+        help: "Whether threads look out for memory that other programs take, and answer commands such as `vramp ps`",
     }
     LOG, log: LogFilter {
         variable: "VRAMP_LOG", flag: None, scope: Start, default: Is("off"),

@@ -1,12 +1,12 @@
 //! The host's copy of a sleeping device's pages.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
 use super::Transfers;
 use super::host_buffer::{populate, reserve};
 use super::locks::{Demand, Kind, Registration};
-use crate::driver::{Context, SharedMemory, Stream, twice};
+use crate::driver::{Context, DriverResult, SharedMemory, Stream, twice};
 use crate::error::Result;
 use crate::host_budget::{HostCharge, HostUse};
 use crate::size::MIB;
@@ -18,13 +18,6 @@ const PIECE: usize = 32 * MIB;
 pub struct Saved {
     pub addresses: Range<usize>,
     pub offset: usize,
-}
-
-impl Saved {
-    /// The offset after the last of them.
-    pub fn end_of(pages: &[Self]) -> usize {
-        pages.iter().map(|page| page.offset + page.addresses.len()).max().unwrap_or(0)
-    }
 }
 
 /// What keeps a piece on the host's books.
@@ -45,51 +38,70 @@ struct Piece {
 #[derive(Default)]
 pub struct SavedPages(Vec<Piece>);
 
+impl SavedPages {
+    /// Keeps the pieces that hold anything below `end`.
+    pub fn truncate(&mut self, end: usize) {
+        self.0.truncate(end.div_ceil(PIECE));
+    }
+}
+
 impl Transfers {
     fn lock_piece(&self, memory: &SharedMemory, context: Context) -> Option<Held> {
         self.locker.locks.register(memory.range(), Kind::Own, Demand { context, repeated: true }).map(Held::Locked)
     }
 
-    /// Memory for the pieces that the store lacks. It is not yet on the books.
-    fn fresh_pieces(&self, missing: usize) -> Result<Vec<SharedMemory>> {
-        // All or nothing, since locking some of it in vain would take seconds.
-        self.charge_before_files(missing * PIECE)?;
-        let fresh = (0..missing).map(|_| reserve(PIECE)).collect::<Result<Vec<_>>>()?;
-        self.share_out(fresh.iter().map(|memory| move || populate(memory, 0..PIECE)))?;
-        Ok(fresh)
+    /// Has the workers fill `count` new pieces with pages, and gives `take` each as it is ready, so that it can be
+    /// locked and copied into meanwhile.
+    fn with_fresh_pieces<T>(
+        &self,
+        count: usize,
+        take: impl FnOnce(&mut dyn Iterator<Item = Result<SharedMemory>>) -> T,
+    ) -> T {
+        let fresh = || reserve(PIECE).and_then(|memory| populate(&memory, 0..PIECE).map(|()| memory));
+        let Some(pool) = (count > 1).then(|| self.staging.workers.pool()).flatten() else {
+            return take(&mut std::iter::repeat_with(fresh).take(count));
+        };
+        let (sender, receiver) = mpsc::channel();
+        pool.in_place_scope(|scope| {
+            std::iter::repeat_n(sender, count).for_each(|sender| scope.spawn(move |_| _ = sender.send(fresh())));
+            take(&mut receiver.into_iter())
+        })
     }
 
-    /// Copies the pages to their offsets, and makes room there. The device must be idle.
+    /// Copies the pages to their offsets, which must ascend, and makes room there. The device must be idle.
     pub fn save(&self, store: &mut SavedPages, context: Context, pages: &[Saved]) -> Result<()> {
         for piece in store.0.iter_mut().filter(|piece| matches!(&piece.held, Held::Locked(lock) if !lock.is_live())) {
             self.lock_piece(&piece.memory, context).into_iter().for_each(|locked| piece.held = locked);
         }
-        let mut fresh = self.fresh_pieces(Saved::end_of(pages).div_ceil(PIECE).saturating_sub(store.0.len()))?;
+        let end = pages.last().map_or(0, |page| page.offset + page.addresses.len());
+        let missing = end.div_ceil(PIECE).saturating_sub(store.0.len());
+        // All or nothing, since locking some of it in vain would take seconds.
+        self.charge_before_files(missing * PIECE)?;
         let pageable =
             || self.locker.locks.host.charge(PIECE, HostUse::Private).map(|_charge| Held::Pageable { _charge });
-        self.on_own_stream(context, |stream| {
-            for (piece, offsets, address) in pages.iter().flat_map(parts) {
-                // Each piece is locked while those before it are being filled.
-                while let Some(memory) = fresh.pop_if(|_| store.0.len() <= piece) {
-                    store.0.push(Piece { held: self.lock_piece(&memory, context).map_or_else(pageable, Ok)?, memory });
+        self.with_fresh_pieces(missing, |fresh| {
+            self.on_own_stream(context, |stream| {
+                for (piece, offsets, address) in pages.iter().flat_map(parts) {
+                    for memory in (&mut *fresh).take((piece + 1).saturating_sub(store.0.len())) {
+                        let memory = memory?;
+                        let held = self.lock_piece(&memory, context).map_or_else(pageable, Ok)?;
+                        store.0.push(Piece { held, memory });
+                    }
+                    self.driver.queue_download_to(&store.0[piece].memory, offsets, address, stream)?;
                 }
-                self.driver.queue_download_to(&store.0[piece].memory, offsets, address, stream)?;
-            }
-            Ok(())
+                Ok(())
+            })
+        })?
+    }
+
+    pub fn restore(&self, store: &SavedPages, page: &Saved, stream: Stream) -> DriverResult {
+        parts(page).try_for_each(|(piece, offsets, address)| {
+            self.driver.queue_upload(address, &store.0[piece].memory.range().slice(offsets), stream)
         })
     }
 
-    pub fn restore(&self, store: &SavedPages, context: Context, pages: &[Saved]) -> Result<()> {
-        self.on_own_stream(context, |stream| {
-            for (piece, offsets, address) in pages.iter().flat_map(parts) {
-                self.driver.queue_upload(address, &store.0[piece].memory.range().slice(offsets), stream)?;
-            }
-            Ok(())
-        })
-    }
-
-    /// Waits for whatever `queue` has queued, even if it fails.
-    fn on_own_stream(&self, context: Context, queue: impl FnOnce(Stream) -> Result<()>) -> Result<()> {
+    /// Waits for whatever `queue` has queued.
+    pub fn on_own_stream<T>(&self, context: Context, queue: impl FnOnce(Stream) -> T) -> DriverResult<T> {
         let driver = self.driver;
         let run = || {
             let stream = driver.create_stream()?;
@@ -98,7 +110,7 @@ impl Transfers {
             let _ = twice(|| driver.destroy_stream(stream));
             done.map(|()| queued)
         };
-        driver.within(context, || driver.relaxed(run))?
+        driver.within(context, || driver.relaxed(run))
     }
 }
 

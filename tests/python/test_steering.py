@@ -1,71 +1,29 @@
 """`vramp ps` and `vramp set`, with real processes on the simulator."""
 
-import contextlib
 import json
 import os
 import signal
 import socket
-import subprocess
 from pathlib import Path
 
 import pytest
-from support import COMMAND, GIB, MIB, WINDOWS, environment, output, python, run, simulated
+from running import eventually, launcher, linux_only
+from support import COMMAND, GIB, MIB, WINDOWS, output, python, run
 
-linux_only = pytest.mark.skipif(WINDOWS, reason="it needs signals, fork or a socket")
-# It runs each line of its input, and prints the value.
 PROGRAM = """
-    import os, sys, simulated, vramp
+    import simulated, vramp
     from simulated import MIB
     cuda = simulated.start()
     block = cuda.cuMemAlloc_v2(64 * MIB)
     cuda.cuMemsetD8_v2(block, 7, 64 * MIB)
     region = vramp.Region(256 * MIB, name="unet")
     region.fault(0, 128 * MIB), region.unpin(0, 128 * MIB)
-    print(os.getpid(), flush=True)
-    for line in sys.stdin:
-        try:
-            print(eval(line), flush=True)
-        except Exception as error:
-            print(type(error).__name__, flush=True)
 """
-
-
-class Program:
-    def __init__(self, process):
-        self.process, self.pid = process, int(process.stdout.readline())
-        # Its thread opens the door a moment after the first allocation.
-        assert any(self.listed() for _ in range(100))
-
-    def do(self, line):
-        print(line, file=self.process.stdin, flush=True)
-        return self.process.stdout.readline().strip()
-
-    def listed(self):
-        listing = json.loads(output(COMMAND, "ps", "--json"))
-        assert (listing["format"], listing["version"]) == ("vramp-ps", 1)
-        return next((program for program in listing["programs"] if program["pid"] == self.pid), None)
-
-    def figures(self, *names):
-        return [self.listed()["devices"][0][name] for name in names]
-
-    def row(self):
-        return next(row for row in map(str.split, output(COMMAND, "ps").splitlines()) if row[0] == str(self.pid))
-
-    def set(self, *options):
-        return run(COMMAND, "set", self.pid, *options)
 
 
 @pytest.fixture
 def start():
-    def start(*options, arguments=()):
-        command = [*map(str, simulated(*options)), *python(PROGRAM), *arguments]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        process = stack.enter_context(subprocess.Popen(command, env=environment(VRAMP_WATCH=1), **pipes))
-        if not WINDOWS:
-            stack.callback(process.kill)
-        return Program(process)
-
-    with contextlib.ExitStack() as stack:
+    with launcher(PROGRAM) as start:
         yield start
 
 
@@ -86,30 +44,30 @@ def test_a_programs_arguments_cannot_steer_the_terminal(start):
 
 def test_set_changes_the_limits_of_that_program_alone(start):
     program, other = start(), start()
-    changed = program.set("--max-vram", " 128 mb", "--headroom", "25%", "--max-host", "300M")
+    changed = program.tell("set", "--max-vram", " 128 mb", "--headroom", "25%", "--max-host", "300M")
     assert (changed.returncode, changed.stderr) == (0, "")
     names = "cap_bytes", "weight_bytes", "headroom_bytes", "max_host_bytes"
     assert program.figures(*names) == [128 * MIB, 64 * MIB, GIB // 4, 300 * MIB]
     assert other.figures(*names[:2]) == [0, 128 * MIB]
     assert program.do("cuda.cuMemAlloc_v2(128 * MIB)") == "CudaError"
-    assert program.set("--max-vram", "off").returncode == 0 and program.do("cuda.cuMemAlloc_v2(128 * MIB)").isdigit()
+    assert program.tell("set", "--max-vram", "off").returncode == 0 and program.do("cuda.cuMemAlloc_v2(128 * MIB)").isdigit()
 
 
 def test_a_cap_that_cannot_be_met_says_what_stands_in_the_way_and_is_met_later(start):
     program = start()
     program.do("region.fault(0, 32 * MIB)")
-    changed = program.set("--max-vram", "40M")
+    changed = program.tell("set", "--max-vram", "40M")
     assert changed.returncode == 0
     for part in ("56 MiB over its cap of 40 MiB", "heap 64 MiB", 'pinned weights: "unet', "--spill"):
         assert part in changed.stderr
     assert program.figures("state") == ["over-cap"] and program.do("cuda.read(block, 1)") == r"b'\x07'"
     program.do("cuda.cuMemFree_v2(block)")
-    assert any(program.figures("state") == ["awake"] for _ in range(1000))
+    assert eventually(lambda: program.figures("state") == ["awake"])
 
 
 def test_with_spill_a_lower_cap_moves_the_programs_memory_to_the_host(start):
     program = start("--spill")
-    assert program.set("--max-vram", "32M").stderr == ""
+    assert program.tell("set", "--max-vram", "32M").stderr == ""
     assert program.figures("held_bytes", "spilled_bytes") == [32 * MIB, 32 * MIB]
     assert program.do("set(cuda.read(block, 64 * MIB))") == "{7}"
 
@@ -118,7 +76,7 @@ def test_a_page_out_callback_runs_only_on_the_programs_own_thread(start):
     program = start()
     program.do("(saved := [], kept := vramp.Region(32 * MIB, page_out=lambda *page: saved.append(page)))")
     program.do("kept.fault(0, 1), kept.unpin(0, 1)")
-    assert "page-out callback" in program.set("--max-vram", "64M").stderr and program.do("saved") == "[]"
+    assert "page-out callback" in program.tell("set", "--max-vram", "64M").stderr and program.do("saved") == "[]"
     assert program.do("region.fault(0, 1), len(saved)") == "(None, 1)"
 
 
@@ -133,7 +91,7 @@ def test_a_page_out_callback_runs_only_on_the_programs_own_thread(start):
 )
 def test_a_bad_change_is_named_and_changes_nothing(start, options, status, cause):
     program = start()
-    refused = program.set(*options)
+    refused = program.tell("set", *options)
     assert refused.returncode == status and cause in refused.stderr
     assert program.figures("cap_bytes", "headroom_bytes") == [0, 256 * MIB]
 
@@ -148,7 +106,7 @@ def test_a_stopped_program_holds_up_no_other_and_gets_no_late_change(start):
     stopped, other = start(), start()
     stopped.process.send_signal(signal.SIGSTOP)
     assert stopped.row()[2] == "stopped" and other.figures("state") == ["awake"]
-    assert "nothing has changed" in stopped.set("--max-vram", "100M").stderr
+    assert "nothing has changed" in stopped.tell("set", "--max-vram", "100M").stderr
     stopped.process.send_signal(signal.SIGCONT)
     assert stopped.figures("cap_bytes") == [0]
 

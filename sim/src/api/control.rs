@@ -39,6 +39,7 @@ fn set(sim: &mut Sim, key: &str, value: usize) -> Option<()> {
             "max_reserved_bytes" => sim.features.max_reserved_bytes = value,
             "max_registered_bytes" => sim.features.max_registered_bytes = value,
             "module_bytes" => sim.features.module_bytes = value,
+            "context_bytes" => sim.features.context_bytes = value,
             "link_picoseconds_per_byte" => sim.link.picoseconds_per_byte = value,
             "pause_ns" => sim.link.pause(value),
             "read_only_registration" => sim.features.read_only_registration = value != 0,

@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use super::id::{Id, new_id};
-use crate::error::{OUT_OF_MEMORY, Result, ensure};
+use super::tenancy::Tenancy;
+use crate::error::{OUT_OF_MEMORY, Result};
 
 const DEFAULT_SIZE: usize = 8 << 30;
 
@@ -17,6 +18,8 @@ pub struct Device {
     pub default_pool: Id,
     pub current_pool: Id,
     pub foreign: usize,
+    /// If other processes have the device too.
+    pub tenancy: Option<Tenancy>,
     /// The host's file cache on an integrated device. It is reported as in use, and gives way to allocations.
     pub cache: usize,
     free_lag: Duration,
@@ -42,6 +45,7 @@ pub struct Features {
     pub max_reserved_bytes: usize,
     pub max_registered_bytes: usize,
     pub module_bytes: usize,
+    pub context_bytes: usize,
     pub read_only_registration: bool,
     pub aliasing: bool,
     pub mixed_sizes: bool,
@@ -68,6 +72,7 @@ impl Default for Features {
             max_reserved_bytes: usize::MAX,
             max_registered_bytes: usize::MAX,
             module_bytes: 0,
+            context_bytes: 0,
             read_only_registration: true,
             aliasing: true,
             mixed_sizes: true,
@@ -83,10 +88,15 @@ impl Default for Features {
 }
 
 impl Device {
-    /// A malformed list gives no devices, which `cuInit` reports.
+    /// A malformed list, or a folder that cannot be used, gives no devices, which `cuInit` reports.
     pub fn from_environment() -> Vec<Self> {
-        let Ok(sizes) = std::env::var("VRAMP_SIM_DEVICES") else { return vec![Self::new(DEFAULT_SIZE)] };
-        sizes.split(',').map(|size| size.trim().parse().ok().map(Self::new)).collect::<Option<_>>().unwrap_or_default()
+        let sizes = std::env::var("VRAMP_SIM_DEVICES").unwrap_or_else(|_| DEFAULT_SIZE.to_string());
+        let common = std::env::var_os("VRAMP_SIM_SHARED").filter(|folder| !folder.is_empty());
+        let device = |(index, size): (usize, &str)| {
+            let tenancy = common.as_ref().map(|folder| Tenancy::begin(folder.as_ref(), index)).transpose().ok()?;
+            Some(Self { tenancy, ..Self::new(size.trim().parse().ok()?) })
+        };
+        sizes.split(',').enumerate().map(device).collect::<Option<_>>().unwrap_or_default()
     }
 
     /// Keeps the devices that a list of numbers names, in its order. It ends at the first that names none.
@@ -106,6 +116,7 @@ impl Device {
             default_pool: pool,
             current_pool: pool,
             foreign: 0,
+            tenancy: None,
             cache: 0,
             free_lag: Duration::ZERO,
             past_free: VecDeque::new(),
@@ -113,11 +124,21 @@ impl Device {
     }
 
     pub fn free(&self) -> usize {
-        self.total.saturating_sub(self.used).saturating_sub(self.foreign)
+        let tenants = self.tenancy.as_ref().map_or(0, Tenancy::held_by_others);
+        self.total.saturating_sub(self.used + tenants).saturating_sub(self.foreign)
+    }
+
+    fn declare(&self, bytes: usize) {
+        self.tenancy.iter().for_each(|tenancy| tenancy.declare(bytes));
     }
 
     pub fn charge(&mut self, bytes: usize, overcommits: bool) -> Result {
-        ensure(bytes <= self.free() || overcommits, OUT_OF_MEMORY)?;
+        // Declared first, so that two processes cannot both take the last of it.
+        let fits = || overcommits || bytes <= self.free();
+        if fits().then(|| self.declare(self.used + bytes)).is_none() || !fits() {
+            self.declare(self.used);
+            return Err(OUT_OF_MEMORY);
+        }
         self.remember_free();
         self.used += bytes;
         self.peak_used = self.peak_used.max(self.used);
@@ -127,6 +148,7 @@ impl Device {
     pub fn refund(&mut self, bytes: usize) {
         self.remember_free();
         self.used -= bytes;
+        self.declare(self.used);
     }
 
     pub fn set_foreign(&mut self, bytes: usize) {

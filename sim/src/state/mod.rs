@@ -15,6 +15,7 @@ mod module;
 mod pool;
 mod queue;
 mod sim;
+mod tenancy;
 mod vmm;
 mod work;
 

@@ -7,11 +7,10 @@ mod doctor;
 mod failure;
 mod files;
 mod options;
-mod programs;
 mod ps;
 mod report;
 mod run;
-mod set;
+mod steer;
 
 use std::process::ExitCode;
 
@@ -26,7 +25,11 @@ enum Subcommand {
     /// List your running programs that use vramp, and what they hold
     Ps(ps::Options),
     /// Change the limits of a running program
-    Set(set::Options),
+    Set(steer::Change),
+    /// Empty the GPU of a program that runs with --share or --spill, until its next work
+    Sleep(steer::Program),
+    /// Bring such a program's memory back to the GPU now
+    Wake(steer::Program),
     /// Switch the ComfyUI of a Python environment to vramp, or back
     Comfyui(comfyui::Options),
     /// Page a model that is larger than the cap, and verify its bytes
@@ -46,7 +49,9 @@ fn main() -> ExitCode {
     let outcome = match Subcommand::parse() {
         Subcommand::Run(options) => run::run(options),
         Subcommand::Ps(options) => ps::run(options),
-        Subcommand::Set(options) => set::run(options),
+        Subcommand::Set(options) => steer::set(options),
+        Subcommand::Sleep(program) => steer::sleep(program),
+        Subcommand::Wake(program) => steer::wake(program),
         Subcommand::Comfyui(options) => comfyui::run(options),
         Subcommand::Demo(options) => demo::run(options),
         Subcommand::Doctor(options) => doctor::run(options),

@@ -4,11 +4,11 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use vramp::control::{DeviceStatus, Request, Status};
+use vramp::control::{Answer, Request, ask_all};
+use vramp::report::{DeviceStatus, Status};
 use vramp::size::MIB;
 
 use crate::failure::Outcome;
-use crate::programs::{self, Answer};
 
 const PATIENCE: Duration = Duration::from_secs(3);
 const LONGEST_COMMAND: usize = 60;
@@ -29,7 +29,7 @@ struct Program {
     trouble: Option<(&'static str, String)>,
 }
 
-fn program((id, answer): (u32, Answer)) -> Option<Program> {
+fn program((id, answer): (u32, Answer<Status>)) -> Option<Program> {
     let trouble = match answer {
         Answer::Given(Ok(status)) => return Some(Program { id, status, trouble: None }),
         Answer::Silent => ("stopped", "it does not answer".into()),
@@ -45,6 +45,7 @@ fn program((id, answer): (u32, Answer)) -> Option<Program> {
 fn state_of(device: &DeviceStatus) -> &'static str {
     match device {
         DeviceStatus { is_asleep: true, .. } => "asleep",
+        DeviceStatus { is_waiting: true, .. } => "waiting",
         DeviceStatus { over_cap: Some(_), .. } => "over-cap",
         _ => "awake",
     }
@@ -97,8 +98,7 @@ fn table(programs: &[Program]) -> String {
 }
 
 pub fn run(options: Options) -> Outcome {
-    let programs: Vec<_> =
-        programs::ask(|_| true, &Request::Status, PATIENCE)?.into_iter().filter_map(program).collect();
+    let programs: Vec<_> = ask_all(|_| true, &Request::Status, PATIENCE)?.into_iter().filter_map(program).collect();
     let text = if options.json {
         format!(
             "{:#}",

@@ -114,6 +114,23 @@ impl Model {
         self.budget.offer(supply, self.pass(), true)
     }
 
+    /// How much more it would take for nothing to stream.
+    pub fn lacking(&self, supply: Supply) -> usize {
+        let weights = match &self.planning.plan {
+            Some(plan) if !plan.is_partial() => return 0,
+            Some(plan) => (plan.used_pages() + plan.pages_left_out) * self.catalog.page_size,
+            None => self
+                .catalog
+                .weights
+                .iter()
+                .map(Weight::streamable_bytes)
+                .sum::<usize>()
+                .next_multiple_of(self.catalog.page_size),
+        };
+        let whole = (weights + self.budget.activation_bytes).min(self.budget.limit.unwrap_or(usize::MAX));
+        whole.saturating_sub(self.largest_budget(supply))
+    }
+
     /// Review it next.
     pub fn set_limit(&mut self, limit: Option<usize>) {
         (self.budget.limit, self.planning.plan) = (limit, None);

@@ -65,7 +65,7 @@ unsafe fn enter(index: usize, words: Words) -> usize {
     let Some(process) = instance::started() else { return call(words) };
     match slot.role {
         // These may return anything, so they are called whatever happens.
-        Role::Bypasses(_) => drop(process.devices.gate.pass()),
+        Role::Bypasses(_) => drop(poison::contain(|| drop(process.devices.pass()))),
         Role::Exposes { address, size } => {
             _ = poison::contain(|| {
                 gated::expose(&process.devices, words[address]..words[address].saturating_add(words[size]))
@@ -95,7 +95,7 @@ unsafe fn play(process: &Process, role: Role, mut words: Words, call: &impl Fn(W
             if code.succeeded() && role == Role::MakesGraph {
                 // SAFETY: the driver has just written it.
                 launches.note_graph(unsafe { (words[0] as *const CudaGraphExec).read() }, CudaGraph(words[1]));
-            } else if code.succeeded() && devices.gate.has_spilled() {
+            } else if code.succeeded() && devices.gate.has_memory_away() {
                 launches.note_graph(CudaGraphExec(words[0]), CudaGraph(words[1]));
             }
             return code;

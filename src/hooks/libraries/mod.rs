@@ -33,7 +33,7 @@ fn stems() -> Vec<&'static str> {
 
 /// They matter only where pages move.
 fn outsider_stems() -> &'static [&'static str] {
-    if FIRST_SETTINGS.spill && FIRST_SETTINGS.mode != Mode::Off { os::OUTSIDERS } else { &[] }
+    if FIRST_SETTINGS.spills() && FIRST_SETTINGS.mode != Mode::Off { os::OUTSIDERS } else { &[] }
 }
 
 /// Gives the process's instance, loading a driver if the program has not. It neither initialises CUDA nor prints.

@@ -1,4 +1,4 @@
-//! How the command reaches a running program of the same user: an abstract socket, which goes with its process.
+//! How to reach a running program of the same user: an abstract socket, which goes with its process.
 
 use std::collections::BTreeSet;
 use std::io::{self, Read, Write};
@@ -97,18 +97,22 @@ impl Door {
     }
 }
 
-/// A connection to each of this user's programs, with its process id. It never waits for one.
-pub fn knock_on_all() -> io::Result<Vec<(u32, Connection)>> {
+/// Where a program may have a door.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Address(String);
+
+pub fn list() -> io::Result<BTreeSet<Address>> {
     let (sockets, start) = (std::fs::read("/proc/net/unix")?, format!(" @{}", prefix()));
-    let listed = String::from_utf8_lossy(&sockets);
-    let names: BTreeSet<_> = listed.lines().filter_map(|line| Some(&line[line.find(&start)? + 2..])).collect();
-    let knock = |name: &str| {
-        let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
-        let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None).ok()?;
-        net::connect(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes()).ok()?).ok()?;
-        let stream = UnixStream::from(socket);
-        stream.set_nonblocking(false).ok()?;
-        Some((own_peer(&stream).filter(|id| *id != 0)?, Connection(stream)))
-    };
-    Ok(names.into_iter().filter_map(knock).collect())
+    let address = |line: &str| Some(Address(line[line.find(&start)? + 2..].into()));
+    Ok(String::from_utf8_lossy(&sockets).lines().filter_map(address).collect())
+}
+
+/// A connection to the program, with its process id, if it is this user's. It never waits.
+pub fn knock(Address(name): &Address) -> Option<(u32, Connection)> {
+    let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+    let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None).ok()?;
+    net::connect(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes()).ok()?).ok()?;
+    let stream = UnixStream::from(socket);
+    stream.set_nonblocking(false).ok()?;
+    Some((own_peer(&stream).filter(|id| *id != 0)?, Connection(stream)))
 }

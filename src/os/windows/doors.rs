@@ -1,5 +1,6 @@
-//! How the command reaches a running program of the same user: a named pipe, which goes with its process.
+//! How to reach a running program of the same user: a named pipe, which goes with its process.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
 use std::os::windows::fs::OpenOptionsExt;
@@ -79,7 +80,12 @@ impl Door {
     pub unsafe fn close_inherited(&self) {}
 }
 
-fn knock(process: u32) -> Option<(u32, Connection)> {
+/// Where a program may have a door.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Address(u32);
+
+/// A connection to the program, with its process id, if it is this user's.
+pub fn knock(&Address(process): &Address) -> Option<(u32, Connection)> {
     let (mut options, start) = (File::options(), Instant::now());
     // The program may learn who its visitor is, but not act as that user.
     options.read(true).write(true).security_qos_flags(SECURITY_IDENTIFICATION);
@@ -100,12 +106,11 @@ fn knock(process: u32) -> Option<(u32, Connection)> {
     (is_own && server == process).then_some((process, pipe))
 }
 
-/// A connection to each of this user's programs, with its process id.
-pub fn knock_on_all() -> io::Result<Vec<(u32, Connection)>> {
+pub fn list() -> io::Result<BTreeSet<Address>> {
     let (mut processes, mut bytes) = (vec![0; MOST_PROCESSES as usize], 0);
     // SAFETY: the outputs are live, and the size is the list's.
     if unsafe { EnumProcesses(processes.as_mut_ptr(), 4 * MOST_PROCESSES, &mut bytes) } == 0 {
         return Err(io::Error::last_os_error());
     }
-    Ok(processes.into_iter().take(bytes as usize / 4).filter_map(knock).collect())
+    Ok(processes.into_iter().take(bytes as usize / 4).map(Address).collect())
 }

@@ -1,13 +1,12 @@
-//! What `vramp ps` and `vramp set` say to a running program, and what it answers. Each message is a line of JSON.
+//! What is said to a running program, and what it answers. Each message is a line of JSON.
 //!
 //! The program speaks first. So a request is never left waiting in a stopped program, to take effect long afterwards.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
+use std::time::{Duration, SystemTime};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-
-use crate::report::DeviceStats;
 
 const VERSION: u32 = 1;
 const LONGEST_REQUEST: u64 = 4096;
@@ -24,27 +23,43 @@ pub enum Request {
     Status,
     /// Each setting's name, and its value as it was typed.
     Set(Vec<(String, String)>),
+    Sleep,
+    Wake,
+    /// It gets an optional `Standing`, which a program that does not take turns leaves out. The others get the status.
+    Bid(Bid),
 }
 
-/// The answer to every request that succeeds.
-#[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Status {
-    pub command: Vec<String>,
-    /// Those that it has used.
-    pub devices: Vec<DeviceStatus>,
+/// A device's UUID, since each program numbers the devices in its own way.
+pub type Card = [u8; 16];
+
+/// A place in the queue for a card. The lower one goes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Ticket {
+    pub drawn: SystemTime,
+    pub process: u32,
 }
 
-#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct DeviceStatus {
-    pub is_asleep: bool,
-    /// What keeps it above its cap, if it is.
-    pub over_cap: Option<String>,
-    #[serde(flatten)]
-    pub stats: DeviceStats,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bid {
+    pub card: Card,
+    /// With none, the asker only wants to know what the program holds.
+    pub ticket: Option<Ticket>,
+    /// With none, it only waits until the program is not ahead of it.
+    pub bytes: usize,
+}
+
+/// The answer to a bid.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Standing {
+    /// It is waiting with an earlier ticket, or is busy in its turn.
+    pub is_ahead: bool,
+    pub given: usize,
+    pub held: usize,
+    pub idle_for: Duration,
 }
 
 /// The error is the program's own refusal.
-pub type Reply = Result<Status, String>;
+pub type Reply<T> = Result<T, String>;
 
 fn invalid(why: String) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, why)
@@ -66,14 +81,17 @@ fn receive<T: DeserializeOwned>(connection: &mut impl Read, longest: u64) -> io:
 }
 
 /// The program's side of one connection.
-pub fn serve(connection: &mut (impl Read + Write), answer: impl FnOnce(Request) -> Reply) -> io::Result<()> {
+pub fn serve<T: Serialize>(
+    connection: &mut (impl Read + Write),
+    answer: impl FnOnce(Request) -> Reply<T>,
+) -> io::Result<()> {
     send(connection, &Greeting { version: VERSION })?;
     let request = receive(connection, LONGEST_REQUEST).map_err(|error| error.to_string());
     send(connection, &request.and_then(answer))
 }
 
 /// Waits for the program to speak. Call `ask` next.
-pub fn await_greeting(connection: &mut impl Read) -> io::Result<()> {
+pub(super) fn await_greeting(connection: &mut impl Read) -> io::Result<()> {
     match receive(connection, LONGEST_REQUEST)? {
         Greeting { version: VERSION } => Ok(()),
         Greeting { version } => Err(invalid(format!(
@@ -82,14 +100,17 @@ pub fn await_greeting(connection: &mut impl Read) -> io::Result<()> {
     }
 }
 
-pub fn ask(connection: &mut (impl Read + Write), request: &Request) -> io::Result<Reply> {
+pub(super) fn ask<T: DeserializeOwned>(
+    connection: &mut (impl Read + Write),
+    request: &Request,
+) -> io::Result<Reply<T>> {
     send(connection, request)?;
     receive(connection, LONGEST_REPLY)
 }
 
 /// Serves any bytes as a request, and panics unless the answer is one whole reply. For tests and the fuzzer.
 #[doc(hidden)]
-pub fn serve_bytes(input: &[u8]) -> (Option<Request>, Reply) {
+pub fn serve_bytes(input: &[u8]) -> (Option<Request>, Reply<()>) {
     struct Duplex<'a>(&'a [u8], Vec<u8>);
     impl Read for Duplex<'_> {
         fn read(&mut self, to: &mut [u8]) -> io::Result<usize> {
@@ -108,7 +129,7 @@ pub fn serve_bytes(input: &[u8]) -> (Option<Request>, Reply) {
     let (mut connection, mut seen) = (Duplex(input, Vec::new()), None);
     let answer = |request| {
         seen = Some(request);
-        Ok(Status::default())
+        Ok(())
     };
     serve(&mut connection, answer).expect("a vector takes any write");
     assert!((input.len() - connection.0.len()) as u64 <= LONGEST_REQUEST);
@@ -133,6 +154,7 @@ mod tests {
             (b"\"status\"", "end of file"),
             (&[b' '; 5000], "4096 bytes at most"),
             (nested.as_bytes(), "malformed"),
+            (b"{\"bid\":{\"card\":[1],\"ticket\":null,\"bytes\":-1}}\n", "malformed"),
         ];
         for (input, cause) in cases {
             let (seen, reply) = serve_bytes(input);

@@ -1,0 +1,159 @@
+//! Gives device memory to a neighbour that takes turns, and gets it back.
+//!
+//! Giving is the usual reclaim, so every address keeps a page, and the program is right whatever the neighbour does.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+
+use super::clients::Clients;
+use super::lock::Locked;
+use super::request::Requester;
+use super::table::{Lending, Residency};
+use crate::size::GIB;
+use crate::timeline::Progress;
+use crate::turns::{Seat, Taking};
+
+/// Its host pages may have to be made, and the neighbour waits only a few seconds for an answer.
+const MOST_GIVEN_AT_ONCE: usize = 2 * GIB;
+/// After no neighbour could give, the program goes on for this long in what it has.
+const TIME_BETWEEN_TRIES: Duration = Duration::from_secs(1);
+
+impl Residency {
+    pub fn take_seat(&mut self, seat: Arc<Seat>) {
+        (self.lending.seat, self.arena.ledger.is_shared) = (Some(seat), true);
+    }
+
+    pub fn seat(&self) -> Option<&Arc<Seat>> {
+        self.lending.seat.as_ref()
+    }
+
+    /// Tells the seat if the program has queued work since the last look, or has some that is still running.
+    pub fn look_for_work(&mut self) {
+        let Self { lending: Lending { seat: Some(seat), passes, work, .. }, timeline, paging, .. } = self else {
+            return;
+        };
+        let has_queued = std::mem::replace(passes, paging.gate.passes()) != *passes;
+        if has_queued || paging.gate.is_in_use() || timeline.is_capturing() {
+            *work = None;
+        } else if let work = work.get_or_insert_with(|| timeline.mark_device())
+            && timeline.progress(work) == Progress::Done
+        {
+            return;
+        }
+        seat.note_work();
+    }
+
+    /// Whether it has given way since its last turn.
+    pub fn is_owed(&self) -> bool {
+        self.lending.owed.is_some()
+    }
+
+    fn is_resting(&self) -> bool {
+        self.lending.next_try.is_some_and(|next| Instant::now() < next)
+    }
+
+    /// Whether a neighbour's memory could help. One that `insists` asks even if that has just been in vain.
+    pub(super) fn may_borrow(&self, insists: bool) -> bool {
+        let ledger = &self.arena.ledger;
+        self.seat().is_some() && ledger.room().soft < ledger.room_if_alone() && (insists || !self.is_resting())
+    }
+
+    /// What neighbours would have to give for the room to reach `goal`.
+    fn lack_of(&mut self, goal: isize) -> usize {
+        // Their changes would be taken for the lag of this program's own.
+        self.arena.ledger.believe_next_reading();
+        let room = self.room().soft;
+        (goal.min(self.arena.ledger.room_if_alone()) - room).try_into().unwrap_or(0)
+    }
+
+    fn set_owed(&mut self, owed: Option<usize>) {
+        if std::mem::replace(&mut self.lending.owed, owed).is_some() != owed.is_some() {
+            self.paging.gate.note_memory_away(owed.is_some());
+        }
+    }
+}
+
+impl<C: Clients> Locked<'_, C> {
+    /// Frees about `bytes` of the device for a neighbour, and says how many it has.
+    pub fn lend(&mut self, bytes: usize) -> usize {
+        self.wait_until(Duration::MAX, |state| state.residency.arena.ledger.goal.is_none());
+        let (table, start) = (&mut self.residency, Instant::now());
+        let (held, evicted) = (table.arena.ledger.held(), table.owners.evicted_bytes());
+        // From here the program's launches wait for their next turn, and its queued work runs out.
+        table.set_owed(table.lending.owed.or(Some(0)));
+        table.arena.ledger.goal = Some(held.saturating_sub(bytes.min(MOST_GIVEN_AT_ONCE)));
+        self.reclaim_towards(Requester::Background, 0);
+        let table = &mut self.residency;
+        table.set_owed(Some(table.lending.owed.unwrap_or(0) + table.owners.evicted_bytes() - evicted));
+        (table.arena.ledger.goal, table.lending.next_try) = (None, None);
+        let given = held.saturating_sub(table.arena.ledger.held());
+        table.trace.inspect(|trace| trace.span("paging", "give way", start, json!({"bytes": given})));
+        given
+    }
+
+    /// Has the neighbours give way until the room reaches `goal`, if they can. Keep `taking` until the room is filled.
+    pub(super) fn borrow(&mut self, taking: &mut Option<Taking>, goal: impl Fn(&Residency) -> isize) {
+        let lack = |state: &mut Self| {
+            let goal = goal(&state.residency);
+            state.residency.lack_of(goal)
+        };
+        let Some(seat) = self.residency.seat().cloned() else { return };
+        // Free memory may be what it has just given, and the neighbour has yet to fill.
+        if lack(self) == 0 && !self.residency.is_owed() {
+            return;
+        }
+        let (taking, start) = (&*taking.get_or_insert_with(|| seat.begin_taking()), Instant::now());
+        self.wait_until(Duration::MAX, |state| !state.residency.lending.is_asking);
+        self.residency.lending.is_asking = true;
+        loop {
+            let holders = self.unlocked(|| taking.await_turn());
+            let (bytes @ 1.., pace) = (lack(self), self.residency.paging.pace.inward()) else { break };
+            if !self.unlocked(|| taking.obtain(holders, bytes, pace)) {
+                self.residency.lending.next_try = Some(Instant::now() + TIME_BETWEEN_TRIES);
+                break;
+            }
+            if lack(self) == 0 {
+                break;
+            }
+        }
+        self.residency.lending.is_asking = false;
+        self.residency.trace.inspect(|trace| trace.span("paging", "wait for a turn", start, json!({})));
+    }
+
+    /// For a client that would rather stream or miss than ask for memory. Says whether there is more room now.
+    pub fn borrow_for_weights(&mut self, bytes: usize) -> bool {
+        bytes > 0 && self.residency.may_borrow(false) && self.borrow_more(&mut None, bytes)
+    }
+
+    /// Says whether there is more room now.
+    pub(super) fn borrow_more(&mut self, taking: &mut Option<Taking>, bytes: usize) -> bool {
+        let before = self.residency.arena.ledger.room().soft;
+        self.borrow(taking, |_| before.saturating_add_unsigned(bytes));
+        self.residency.arena.ledger.room().soft > before
+    }
+
+    /// Call before a launch. If the program's memory is away, it waits for its turn and brings that back.
+    pub fn take_turn(&mut self) {
+        let table = &self.residency;
+        let is_away = table.is_owed() || table.paging.spilled() > 0;
+        if table.seat().is_some() && is_away && !table.is_resting() && !table.timeline.is_capturing() {
+            self.bring_back();
+        }
+    }
+
+    /// Brings to the device as many of the program's pages as there is room for, or as neighbours make room for.
+    pub fn bring_back(&mut self) {
+        let (mut taking, may_move) = (None, self.residency.is_napping() || self.residency.may_move());
+        self.borrow(&mut taking, |table| {
+            let pages = if may_move { table.sleeping_bytes() + table.returnable() } else { 0 };
+            (pages + table.lending.owed.unwrap_or(0)).cast_signed()
+        });
+        self.residency.set_owed(None);
+        let _tried_again_at_the_gate = self.end_nap();
+        self.fetch_what_fits();
+        let has_some_left = self.residency.paging.spilled() > 0 && !self.residency.is_owed();
+        self.residency.lending.next_try = has_some_left.then(|| Instant::now() + TIME_BETWEEN_TRIES);
+    }
+}

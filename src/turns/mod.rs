@@ -1,0 +1,7 @@
+//! Taking turns on one card with the user's other programs. `docs/internals/turns.md` explains the rules.
+
+mod neighbours;
+mod seat;
+mod turn;
+
+pub use seat::{Seat, Taking};

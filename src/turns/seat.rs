@@ -1,0 +1,123 @@
+//! This program's seat at one card: asking the neighbours for room, and deciding when they may have some.
+//!
+//! Whatever asks or waits here must be called with no device locked.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use parking_lot::Mutex;
+
+use super::neighbours::Neighbours;
+use super::turn::Turn;
+use crate::control::{Bid, Card, Standing, Ticket};
+use crate::os::doors::Address;
+
+/// For how long a bid is kept waiting before it is told to come again.
+const LONGEST_HOLD: Duration = Duration::from_millis(500);
+const TIME_BETWEEN_LOOKS: Duration = Duration::from_millis(1);
+const LIFE_OF_A_COUNT: Duration = Duration::from_secs(1);
+
+pub struct Seat {
+    pub card: Card,
+    neighbours: Neighbours,
+    turn: Mutex<Turn>,
+    /// What the neighbours held, after what all other programs did, and when.
+    count: Mutex<Option<(usize, usize, Instant)>>,
+}
+
+/// A place in the queue. While it lives, programs with later tickets leave the card's free memory alone.
+pub struct Taking(Arc<Seat>);
+
+/// The neighbours that hold memory, from the one that has been idle longest.
+pub struct Holders(Vec<Address>);
+
+impl Seat {
+    pub fn new(card: Card) -> Self {
+        Self { card, neighbours: Neighbours::default(), turn: Turn::new(Instant::now()).into(), count: None.into() }
+    }
+
+    /// `foreign` is what all other programs hold. They are asked again once it has changed.
+    pub fn held_by_neighbours(&self, foreign: usize) -> usize {
+        let known = self.count.lock().filter(|(then, _, taken)| *then == foreign && taken.elapsed() < LIFE_OF_A_COUNT);
+        known.map(|(_, held, _)| held).unwrap_or_else(|| {
+            let answers = self.neighbours.ask(self.neighbours.find(), Bid { card: self.card, ticket: None, bytes: 0 });
+            let held = answers.iter().map(|(_, standing)| standing.held).fold(0, usize::saturating_add).min(foreign);
+            *self.count.lock() = Some((foreign, held, Instant::now()));
+            held
+        })
+    }
+
+    pub fn begin_taking(self: &Arc<Self>) -> Taking {
+        self.turn.lock().begin_taking(Instant::now());
+        Taking(self.clone())
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        self.turn.lock().is_waiting(Instant::now())
+    }
+
+    pub fn note_work(&self) {
+        self.turn.lock().note_work(Instant::now());
+    }
+
+    /// Waits a short while for the program to fall idle or for its turn to end. `look` must note any work that it has
+    /// done. The standing lacks what it holds.
+    pub fn weigh(&self, ticket: Option<Ticket>, look: impl Fn()) -> Standing {
+        let start = Instant::now();
+        loop {
+            look();
+            let (turn, now) = (self.turn.lock(), Instant::now());
+            let is_ahead = ticket.is_some_and(|ticket| turn.is_ahead_of(ticket, now));
+            if !is_ahead || now > start + LONGEST_HOLD {
+                return Standing { is_ahead, idle_for: turn.idle_for(now), ..Standing::default() };
+            }
+            drop(turn);
+            std::thread::sleep(TIME_BETWEEN_LOOKS);
+        }
+    }
+
+    pub fn giving<T>(&self, give: impl FnOnce() -> T) -> T {
+        self.turn.lock().begin_giving(Instant::now());
+        let given = give();
+        self.turn.lock().end_giving(Instant::now());
+        given
+    }
+}
+
+impl Taking {
+    fn bid(&self, bytes: usize) -> Bid {
+        let fresh = Ticket { drawn: SystemTime::now(), process: std::process::id() };
+        Bid { card: self.0.card, ticket: Some(self.0.turn.lock().ticket(fresh, Instant::now())), bytes }
+    }
+
+    /// Waits until no neighbour is ahead.
+    pub fn await_turn(&self) -> Holders {
+        loop {
+            let mut all = self.0.neighbours.ask(self.0.neighbours.find(), self.bid(0));
+            if all.iter().all(|(_, standing)| !standing.is_ahead) {
+                all.sort_by_key(|(_, standing)| Reverse(standing.idle_for));
+                return Holders(all.into_iter().filter(|(_, it)| it.held > 0).map(|(address, _)| address).collect());
+            }
+        }
+    }
+
+    /// Has one neighbour give up to `bytes`, and says whether asking again may bring more. `pace` is a copy's, in
+    /// seconds for each byte.
+    pub fn obtain(&self, Holders(holders): Holders, bytes: usize, pace: f32) -> bool {
+        let mut answers = holders.into_iter().flat_map(|address| self.0.neighbours.ask([address], self.bid(bytes)));
+        let Some((_, Standing { given, .. })) = answers.find(|(_, it)| it.is_ahead || it.given > 0) else {
+            return false;
+        };
+        if given > 0 {
+            self.0.turn.lock().earn(Duration::from_secs_f32(2.0 * pace * given.min(bytes) as f32), Instant::now());
+        }
+        true
+    }
+}
+
+impl Drop for Taking {
+    fn drop(&mut self) {
+        self.0.turn.lock().end_taking(Instant::now());
+    }
+}

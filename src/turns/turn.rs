@@ -1,0 +1,160 @@
+//! One program's claim to a card: its place in the queue, how long its turn lasts, and whether it is idle. It is pure.
+
+use std::time::{Duration, Instant};
+
+use crate::control::Ticket;
+
+/// Against the time that the swap before it took.
+const LENGTH_OF_A_TURN: u32 = 10;
+const SHORTEST_TURN: Duration = Duration::from_millis(500);
+/// A thread that is waiting says so more often than this. One that does not has hung, and holds up nobody.
+const LIFE_OF_A_SIGN: Duration = Duration::from_secs(4);
+/// For how long the program must have done nothing to count as idle.
+const SHORTEST_GRACE: Duration = Duration::from_millis(2);
+const FIRST_GRACE: Duration = Duration::from_millis(32);
+const LONGEST_GRACE: Duration = Duration::from_secs(1);
+/// A program that is back this soon after it gave way was not idle.
+const TOO_SOON: Duration = Duration::from_millis(5);
+
+pub struct Turn {
+    ticket: Option<Ticket>,
+    /// The threads that are waiting for room or filling it.
+    takers: usize,
+    latest_sign: Instant,
+    ends: Instant,
+    latest_work: Instant,
+    grace: Duration,
+    /// When it finished giving way in the middle of a turn.
+    cut_short: Option<Instant>,
+}
+
+impl Turn {
+    pub fn new(now: Instant) -> Self {
+        let (ticket, cut_short) = (None, None);
+        Self { ticket, takers: 0, latest_sign: now, ends: now, latest_work: now, grace: FIRST_GRACE, cut_short }
+    }
+
+    pub fn is_waiting(&self, now: Instant) -> bool {
+        self.takers > 0 && now < self.latest_sign + LIFE_OF_A_SIGN
+    }
+
+    pub fn idle_for(&self, now: Instant) -> Duration {
+        now.saturating_duration_since(self.latest_work)
+    }
+
+    pub fn note_work(&mut self, now: Instant) {
+        self.latest_work = now;
+    }
+
+    pub fn is_ahead_of(&self, other: Ticket, now: Instant) -> bool {
+        let is_busy_in_turn = now < self.ends && self.idle_for(now) < self.grace;
+        self.ticket.is_some_and(|own| own < other) && (self.is_waiting(now) || is_busy_in_turn)
+    }
+
+    /// A program that needs more during its turn keeps its place.
+    pub fn begin_taking(&mut self, now: Instant) {
+        if let Some(gave) = self.cut_short.take() {
+            let grace = if now < gave + TOO_SOON { self.grace * 8 } else { self.grace / 4 };
+            self.grace = grace.clamp(SHORTEST_GRACE, LONGEST_GRACE);
+        }
+        if self.takers == 0 && now >= self.ends {
+            self.ticket = None;
+        }
+        (self.takers, self.latest_sign) = (self.takers + 1, now);
+    }
+
+    /// Call in each round of asking. `fresh` is a ticket drawn now.
+    pub fn ticket(&mut self, fresh: Ticket, now: Instant) -> Ticket {
+        self.latest_sign = now;
+        *self.ticket.get_or_insert(fresh)
+    }
+
+    /// `swap` is what it costs to move the memory that was given out, and its own in.
+    pub fn earn(&mut self, swap: Duration, now: Instant) {
+        self.ends = (self.ends.max(now) + swap * LENGTH_OF_A_TURN).max(now + SHORTEST_TURN);
+    }
+
+    pub fn end_taking(&mut self, now: Instant) {
+        (self.takers, self.latest_work) = (self.takers - 1, now);
+    }
+
+    /// Ends the turn. One that is waiting keeps its place, which is behind the asker's.
+    pub fn begin_giving(&mut self, now: Instant) {
+        if self.takers == 0 {
+            self.ticket = None;
+            // The move may take any time.
+            self.cut_short = (now < self.ends || self.cut_short.is_some()).then_some(now + LONGEST_GRACE * 60);
+        }
+        self.ends = now;
+    }
+
+    pub fn end_giving(&mut self, now: Instant) {
+        self.cut_short = self.cut_short.map(|_| now);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::SystemTime;
+
+    use super::*;
+
+    const MS: Duration = Duration::from_millis(1);
+
+    fn ticket(process: u32) -> Ticket {
+        Ticket { drawn: SystemTime::UNIX_EPOCH, process }
+    }
+
+    /// It has the ticket 5, and a swap of 100 ms behind it.
+    fn take(turn: &mut Turn, now: Instant) {
+        turn.begin_taking(now);
+        turn.ticket(ticket(5), now);
+        turn.earn(100 * MS, now);
+        turn.end_taking(now);
+    }
+
+    fn in_turn() -> (Turn, Instant) {
+        let (now, mut turn) = (Instant::now(), Turn::new(Instant::now()));
+        take(&mut turn, now);
+        (turn, now)
+    }
+
+    #[test]
+    fn a_busy_program_keeps_the_card_for_ten_swaps_and_an_idle_one_does_not() {
+        let (mut turn, start) = in_turn();
+        assert!(turn.is_ahead_of(ticket(6), start + 31 * MS) && !turn.is_ahead_of(ticket(6), start + 33 * MS));
+        turn.note_work(start + 990 * MS);
+        assert!(turn.is_ahead_of(ticket(6), start + 999 * MS) && !turn.is_ahead_of(ticket(6), start + 1001 * MS));
+    }
+
+    #[test]
+    fn of_two_that_wait_the_earlier_goes_first_unless_it_has_hung() {
+        let (now, mut turn) = (Instant::now(), Turn::new(Instant::now()));
+        turn.begin_taking(now);
+        turn.ticket(ticket(5), now);
+        assert!(turn.is_ahead_of(ticket(6), now + 3000 * MS) && !turn.is_ahead_of(ticket(4), now));
+        assert!(!turn.is_ahead_of(ticket(6), now + 5000 * MS));
+    }
+
+    #[test]
+    fn a_place_is_kept_during_a_turn_and_not_after_it() {
+        for (later, place) in [(900, 5), (1100, 9)] {
+            let (mut turn, start) = in_turn();
+            turn.begin_taking(start + later * MS);
+            assert_eq!(turn.ticket(ticket(9), start + later * MS), ticket(place));
+        }
+    }
+
+    #[test]
+    fn a_pause_that_was_taken_for_idleness_is_not_taken_for_it_again() {
+        for (back_after, grace) in [(1, 256), (50, 8)] {
+            let (mut turn, start) = in_turn();
+            turn.begin_giving(start + 40 * MS);
+            turn.end_giving(start + 140 * MS);
+            let back = start + (140 + back_after) * MS;
+            take(&mut turn, back);
+            assert!(turn.is_ahead_of(ticket(6), back + (grace - 1) * MS));
+            assert!(!turn.is_ahead_of(ticket(6), back + (grace + 1) * MS));
+        }
+    }
+}
