@@ -51,7 +51,8 @@ def measure(name: str) -> dict[str, float]:
             seconds = seconds_of(call)
             figures[f"{turn} {action}, ms"] = seconds * 1e3
             figures[f"{turn} {action}, percentage of the link"] = 100 * TENSORS * GIB / seconds / link
-            if action == "sleep":
+            # A program that wakes by itself is not shown its sleep.
+            if action == "sleep" and name != "command":
                 figures["still in use while asleep, MiB"] = (free_before - torch.cuda.mem_get_info()[0]) / MIB
     if any(int(end) != index for index, tensor in enumerate(tensors) for end in tensor.aminmax()):
         raise RuntimeError("the tensors did not come back")

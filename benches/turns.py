@@ -66,7 +66,7 @@ class LlamaServer(Server):
         run(script("large_gguf.py", model, LAYERS_OF_THE_GGUF))
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
-        options = f"--host 127.0.0.1 --port {self.port} --ctx-size 1024 --parallel 1 --offline --log-disable"
+        options = f"--host 127.0.0.1 --port {self.port} --ctx-size 1024 --parallel 1 --flash-attn off --offline --log-disable"
         super().__init__(stack, [program, "--model", model, *options.split()])
 
     def complete(self) -> None:

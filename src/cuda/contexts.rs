@@ -3,16 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::gated::with_room_for_context;
 use super::pools::Pools;
 use crate::device::Devices;
 use crate::driver::{Code, Context, GreenContext, Ordinal, twice};
 use crate::residency::{MOST_DEVICES, State};
-use crate::size::MIB;
 use crate::sync::ReentrantMutex;
-
-/// What other programs are asked for at a time. The driver does not say how much a context takes.
-const STEP_OF_ROOM: usize = 256 * MIB;
-const MOST_STEPS: usize = 16;
 
 pub struct Contexts {
     devices: Arc<Devices>,
@@ -58,25 +54,9 @@ impl Contexts {
         self.end_primary(ordinal, false, || self.destroy(context, destroy))
     }
 
-    /// With no room for a new context, the programs that take turns give way.
-    fn with_room(&self, ordinal: Ordinal, start: impl Fn() -> (Code, Context)) -> (Code, Context) {
-        let mut started = start();
-        let seat = (started.0 == Code::OUT_OF_MEMORY).then(|| self.devices.seat(ordinal)).flatten();
-        let Some(taking) = seat.map(|seat| seat.begin_taking()) else { return started };
-        // They must be able to ask, or they would take the room back.
-        self.devices.start_watching();
-        for _ in 0..MOST_STEPS {
-            if started.0 != Code::OUT_OF_MEMORY || !taking.obtain(taking.await_turn(), STEP_OF_ROOM, 0.0) {
-                break;
-            }
-            started = start();
-        }
-        started
-    }
-
     /// `create` also gives the context. Its handle may be that of one whose end is not on the books yet.
     pub fn create(&self, ordinal: Ordinal, create: impl Fn() -> (Code, Context)) -> Code {
-        let (code, context) = self.with_room(ordinal, create);
+        let (code, context) = with_room_for_context(&self.devices, ordinal, create);
         if code.succeeded() {
             let _turn = self.destruction_turn.lock();
             // Held so that a device that is being set up cannot miss it.
@@ -105,7 +85,7 @@ impl Contexts {
             if !known.saw_primary_start(ordinal) && self.devices.driver.primary_is_active(ordinal) == Ok(false) {
                 known.note_primary_start(ordinal);
             }
-            let (code, context) = self.with_room(ordinal, retain);
+            let (code, context) = with_room_for_context(&self.devices, ordinal, retain);
             if code.succeeded() {
                 self.devices.gate.note_context(context, true);
             }

@@ -3,11 +3,14 @@
 use std::ops::Range;
 
 use crate::device::Devices;
-use crate::driver::Code;
+use crate::driver::{Code, Context, Ordinal};
 use crate::residency::Requester;
 use crate::size::MIB;
+use crate::turns::Taker;
 
 const FIRST_OFFER: usize = 64 * MIB;
+/// What neighbours are asked for at a time.
+const OFFER_FOR_A_CONTEXT: usize = 256 * MIB;
 
 /// Makes a call while no page moves.
 #[inline(always)]
@@ -39,6 +42,34 @@ fn make_way(devices: &Devices, call: &dyn Fn() -> Code) -> Code {
         has_freed.then(call).filter(|code| *code != Code::OUT_OF_MEMORY)
     };
     offers.find_map(retry).unwrap_or(Code::OUT_OF_MEMORY)
+}
+
+struct NewContext<Start> {
+    start: Start,
+    outcome: (Code, Context),
+}
+
+impl<Start: Fn() -> (Code, Context)> Taker for NewContext<Start> {
+    fn lack(&mut self) -> usize {
+        self.outcome = (self.start)();
+        if self.outcome.0 == Code::OUT_OF_MEMORY { OFFER_FOR_A_CONTEXT } else { 0 }
+    }
+}
+
+/// For a call that makes a context. The programs that take turns make way for it.
+pub(super) fn with_room_for_context(
+    devices: &Devices,
+    ordinal: Ordinal,
+    start: impl Fn() -> (Code, Context),
+) -> (Code, Context) {
+    let mut context = NewContext { outcome: start(), start };
+    if let Some(seat) = (context.outcome.0 == Code::OUT_OF_MEMORY).then(|| devices.seat(ordinal)).flatten() {
+        let taking = seat.begin_taking();
+        // They must be able to ask, or they would take the room back.
+        devices.start_watching();
+        taking.obtain(&mut context);
+    }
+    context.outcome
 }
 
 /// Call before something that does not pass the gate is given a range. Its pages come to the device if they can, and

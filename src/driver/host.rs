@@ -145,6 +145,11 @@ impl SharedMemory {
         self.0.slice(offsets).populate()
     }
 
+    /// Like `populate`, for all of a new one. It does not hold up a thread that is page-locking.
+    pub fn touch(&self) -> io::Result<()> {
+        self.0.in_mapping(Mapping::touch)
+    }
+
     /// Gives back the memory from a page boundary to the end.
     pub fn discard_from(&self, offset: usize) -> io::Result<()> {
         self.0.slice(offset.min(self.0.len)..self.0.len).depopulate()

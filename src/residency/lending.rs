@@ -13,12 +13,42 @@ use super::request::Requester;
 use super::table::{Lending, Residency};
 use crate::size::GIB;
 use crate::timeline::Progress;
-use crate::turns::{Seat, Taking};
+use crate::turns::{Seat, Taker, Taking};
 
-/// Its host pages may have to be made, and the neighbour waits only a few seconds for an answer.
-const MOST_GIVEN_AT_ONCE: usize = 2 * GIB;
+/// The neighbour fills each part while the next is given, and waits only a few seconds for an answer.
+const MOST_GIVEN_AT_ONCE: usize = GIB;
 /// After no neighbour could give, the program goes on for this long in what it has.
 const TIME_BETWEEN_TRIES: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy)]
+pub(super) enum Purpose {
+    /// This much soft room.
+    Room(isize),
+    /// Room for all the program's memory that is away.
+    Return,
+}
+
+struct Borrower<'a, 'b, C>(&'a mut Locked<'b, C>, Purpose);
+
+impl<C: Clients> Taker for Borrower<'_, '_, C> {
+    fn lack(&mut self) -> usize {
+        self.0.residency.lack_for(self.1)
+    }
+
+    fn wait<T>(&mut self, wait: impl FnOnce() -> T) -> T {
+        self.0.unlocked(wait)
+    }
+
+    fn fill_room(&mut self) {
+        if let Purpose::Return = self.1 {
+            self.0.fetch_what_fits();
+        }
+    }
+
+    fn time_to_copy(&self, bytes: usize) -> Duration {
+        Duration::from_secs_f32(self.0.residency.paging.pace.inward() * bytes as f32)
+    }
+}
 
 impl Residency {
     pub fn take_seat(&mut self, seat: Arc<Seat>) {
@@ -60,8 +90,15 @@ impl Residency {
         self.seat().is_some() && ledger.room().soft < ledger.room_if_alone() && (insists || !self.is_resting())
     }
 
-    /// What neighbours would have to give for the room to reach `goal`.
-    fn lack_of(&mut self, goal: isize) -> usize {
+    /// What neighbours would have to give.
+    fn lack_for(&mut self, purpose: Purpose) -> usize {
+        let goal = match purpose {
+            Purpose::Room(goal) => goal,
+            Purpose::Return => {
+                let spilled = if self.is_napping() || self.may_move() { self.returnable() } else { 0 };
+                (spilled + self.sleeping_bytes() + self.lending.owed.unwrap_or(0)).cast_signed()
+            }
+        };
         // Their changes would be taken for the lag of this program's own.
         self.arena.ledger.believe_next_reading();
         let room = self.room().soft;
@@ -93,33 +130,21 @@ impl<C: Clients> Locked<'_, C> {
         given
     }
 
-    /// Has the neighbours give way until the room reaches `goal`, if they can. Keep `taking` until the room is filled.
-    pub(super) fn borrow(&mut self, taking: &mut Option<Taking>, goal: impl Fn(&Residency) -> isize) {
-        let lack = |state: &mut Self| {
-            let goal = goal(&state.residency);
-            state.residency.lack_of(goal)
-        };
-        let Some(seat) = self.residency.seat().cloned() else { return };
+    /// Has the neighbours give way until the room is enough, if they can. Keep `taking` until the room is filled.
+    pub(super) fn borrow(&mut self, taking: &mut Option<Taking>, purpose: Purpose) {
+        let (Some(seat), start) = (self.residency.seat().cloned(), Instant::now()) else { return };
         // Free memory may be what it has just given, and the neighbour has yet to fill.
-        if lack(self) == 0 && !self.residency.is_owed() {
+        if self.residency.lack_for(purpose) == 0 && !self.residency.is_owed() {
             return;
         }
-        let (taking, start) = (&*taking.get_or_insert_with(|| seat.begin_taking()), Instant::now());
+        let taking = taking.get_or_insert_with(|| seat.begin_taking());
         self.wait_until(Duration::MAX, |state| !state.residency.lending.is_asking);
         self.residency.lending.is_asking = true;
-        loop {
-            let holders = self.unlocked(|| taking.await_turn());
-            let (bytes @ 1.., pace) = (lack(self), self.residency.paging.pace.inward()) else { break };
-            if !self.unlocked(|| taking.obtain(holders, bytes, pace)) {
-                self.residency.lending.next_try = Some(Instant::now() + TIME_BETWEEN_TRIES);
-                break;
-            }
-            if lack(self) == 0 {
-                break;
-            }
+        if !taking.obtain(&mut Borrower(self, purpose)) {
+            self.residency.lending.next_try = Some(Instant::now() + TIME_BETWEEN_TRIES);
         }
         self.residency.lending.is_asking = false;
-        self.residency.trace.inspect(|trace| trace.span("paging", "wait for a turn", start, json!({})));
+        self.residency.trace.inspect(|trace| trace.span("paging", "take a turn", start, json!({})));
     }
 
     /// For a client that would rather stream or miss than ask for memory. Says whether there is more room now.
@@ -130,7 +155,7 @@ impl<C: Clients> Locked<'_, C> {
     /// Says whether there is more room now.
     pub(super) fn borrow_more(&mut self, taking: &mut Option<Taking>, bytes: usize) -> bool {
         let before = self.residency.arena.ledger.room().soft;
-        self.borrow(taking, |_| before.saturating_add_unsigned(bytes));
+        self.borrow(taking, Purpose::Room(before.saturating_add_unsigned(bytes)));
         self.residency.arena.ledger.room().soft > before
     }
 
@@ -145,11 +170,8 @@ impl<C: Clients> Locked<'_, C> {
 
     /// Brings to the device as many of the program's pages as there is room for, or as neighbours make room for.
     pub fn bring_back(&mut self) {
-        let (mut taking, may_move) = (None, self.residency.is_napping() || self.residency.may_move());
-        self.borrow(&mut taking, |table| {
-            let pages = if may_move { table.sleeping_bytes() + table.returnable() } else { 0 };
-            (pages + table.lending.owed.unwrap_or(0)).cast_signed()
-        });
+        let mut taking = None;
+        self.borrow(&mut taking, Purpose::Return);
         self.residency.set_owed(None);
         let _tried_again_at_the_gate = self.end_nap();
         self.fetch_what_fits();

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::clients::Clients;
 use super::extents::{ExtentId, Place};
+use super::lending::Purpose;
 use super::lock::Locked;
 use super::need::Failure;
 use super::reclaim::Step;
@@ -13,7 +14,6 @@ use super::table::Residency;
 use super::victims::Reach;
 use crate::error::{ErrorKind, Result};
 use crate::transfer::Saved;
-use crate::turns::Taking;
 use crate::{gate, os};
 
 const TIME_BETWEEN_TRIES: Duration = Duration::from_millis(100);
@@ -88,8 +88,8 @@ impl<C: Clients> Locked<'_, C> {
         if !self.residency.is_napping() {
             return Ok(());
         }
-        let (mut taking, mut is_last_resort) = (None::<Taking>, false);
-        self.borrow(&mut taking, |table| table.sleeping_bytes().cast_signed());
+        let (mut taking, mut is_last_resort) = (None, false);
+        self.borrow(&mut taking, Purpose::Room(self.residency.sleeping_bytes().cast_signed()));
         loop {
             self.await_copies();
             if !self.residency.is_napping() {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Transfers;
 use crate::driver::{Context, HostRange, SharedMemory};
-use crate::error::{ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::host_budget::{HostBudget, HostCharge, HostUse};
 use crate::os::memory::page_size;
 use crate::size::{Bytes, MIB};
@@ -55,9 +55,8 @@ pub(super) fn reserve(capacity: usize) -> Result<SharedMemory> {
     })
 }
 
-pub(super) fn populate(memory: &SharedMemory, offsets: Range<usize>) -> Result<()> {
-    let refusal = |error| ErrorKind::OutOfHostMemory.because(format!("the system has no more host memory: {error}"));
-    memory.populate(offsets).map_err(refusal)
+pub(super) fn no_host_memory(error: std::io::Error) -> Error {
+    ErrorKind::OutOfHostMemory.because(format!("the system has no more host memory: {error}"))
 }
 
 fn pieces(offsets: Range<usize>) -> impl ExactSizeIterator<Item = Range<usize>> {
@@ -80,7 +79,7 @@ impl Transfers {
 
     fn grow(&self, buffer: &mut HostBuffer, size: usize) -> Result<()> {
         let memory = &buffer.memory;
-        self.share_out(pieces(buffer.size..size).map(|piece| move || populate(memory, piece)))
+        self.share_out(pieces(buffer.size..size).map(|piece| move || memory.populate(piece).map_err(no_host_memory)))
             .inspect_err(|_| _ = buffer.discard_past(buffer.size))?;
         let ahead = buffer.touched.max(size)..size.saturating_add(buffer.prewarm).min(buffer.capacity);
         buffer.touched = buffer.touched.max(ahead.end);

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::{Arc, mpsc};
 
 use super::Transfers;
-use super::host_buffer::{populate, reserve};
+use super::host_buffer::{no_host_memory, reserve};
 use super::locks::{Demand, Kind, Registration};
 use crate::driver::{Context, DriverResult, SharedMemory, Stream, twice};
 use crate::error::Result;
@@ -50,20 +50,22 @@ impl Transfers {
         self.locker.locks.register(memory.range(), Kind::Own, Demand { context, repeated: true }).map(Held::Locked)
     }
 
-    /// Has the workers fill `count` new pieces with pages, and gives `take` each as it is ready, so that it can be
-    /// locked and copied into meanwhile.
-    fn with_fresh_pieces<T>(
+    /// Has the workers give new pieces their pages, and gives `take` each as it is ready, so that it can be locked and
+    /// copied into meanwhile.
+    fn filling<T>(
         &self,
-        count: usize,
+        fresh: Vec<SharedMemory>,
         take: impl FnOnce(&mut dyn Iterator<Item = Result<SharedMemory>>) -> T,
     ) -> T {
-        let fresh = || reserve(PIECE).and_then(|memory| populate(&memory, 0..PIECE).map(|()| memory));
-        let Some(pool) = (count > 1).then(|| self.staging.workers.pool()).flatten() else {
-            return take(&mut std::iter::repeat_with(fresh).take(count));
+        let fill = |memory: SharedMemory| memory.touch().map(|()| memory).map_err(no_host_memory);
+        let Some(pool) = (fresh.len() > 1).then(|| self.staging.workers.pool()).flatten() else {
+            return take(&mut fresh.into_iter().map(fill));
         };
         let (sender, receiver) = mpsc::channel();
         pool.in_place_scope(|scope| {
-            std::iter::repeat_n(sender, count).for_each(|sender| scope.spawn(move |_| _ = sender.send(fresh())));
+            for (sender, memory) in std::iter::repeat(sender).zip(fresh) {
+                scope.spawn(move |_| _ = sender.send(fill(memory)));
+            }
             take(&mut receiver.into_iter())
         })
     }
@@ -79,7 +81,9 @@ impl Transfers {
         self.charge_before_files(missing * PIECE)?;
         let pageable =
             || self.locker.locks.host.charge(PIECE, HostUse::Private).map(|_charge| Held::Pageable { _charge });
-        self.with_fresh_pieces(missing, |fresh| {
+        // All at once, since a new mapping would wait for every worker and for the driver.
+        let reserved = (0..missing).map(|_| reserve(PIECE)).collect::<Result<_>>()?;
+        self.filling(reserved, |fresh| {
             self.on_own_stream(context, |stream| {
                 for (piece, offsets, address) in pages.iter().flat_map(parts) {
                     for memory in (&mut *fresh).take((piece + 1).saturating_sub(store.0.len())) {

@@ -4,4 +4,4 @@ mod neighbours;
 mod seat;
 mod turn;
 
-pub use seat::{Seat, Taking};
+pub use seat::{Seat, Taker, Taking};

@@ -1,6 +1,4 @@
 //! This program's seat at one card: asking the neighbours for room, and deciding when they may have some.
-//!
-//! Whatever asks or waits here must be called with no device locked.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
@@ -29,19 +27,34 @@ pub struct Seat {
 /// A place in the queue. While it lives, programs with later tickets leave the card's free memory alone.
 pub struct Taking(Arc<Seat>);
 
-/// The neighbours that hold memory, from the one that has been idle longest.
-pub struct Holders(Vec<Address>);
+/// One who wants room.
+pub trait Taker {
+    /// The bytes that it still needs the neighbours to give.
+    fn lack(&mut self) -> usize;
+
+    /// Runs `wait` with no device locked.
+    fn wait<T>(&mut self, wait: impl FnOnce() -> T) -> T {
+        wait()
+    }
+
+    /// Called while a neighbour is giving more, so that the copies in and out overlap.
+    fn fill_room(&mut self) {}
+
+    fn time_to_copy(&self, _bytes: usize) -> Duration {
+        Duration::ZERO
+    }
+}
 
 impl Seat {
     pub fn new(card: Card) -> Self {
         Self { card, neighbours: Neighbours::default(), turn: Turn::new(Instant::now()).into(), count: None.into() }
     }
 
-    /// `foreign` is what all other programs hold. They are asked again once it has changed.
+    /// `foreign` is what all other programs hold. They are asked again once it has changed. No device may be locked.
     pub fn held_by_neighbours(&self, foreign: usize) -> usize {
         let known = self.count.lock().filter(|(then, _, taken)| *then == foreign && taken.elapsed() < LIFE_OF_A_COUNT);
         known.map(|(_, held, _)| held).unwrap_or_else(|| {
-            let answers = self.neighbours.ask(self.neighbours.find(), Bid { card: self.card, ticket: None, bytes: 0 });
+            let answers = self.neighbours.ask_all(Bid { card: self.card, ticket: None, bytes: 0 });
             let held = answers.iter().map(|(_, standing)| standing.held).fold(0, usize::saturating_add).min(foreign);
             *self.count.lock() = Some((foreign, held, Instant::now()));
             held
@@ -91,26 +104,30 @@ impl Taking {
         Bid { card: self.0.card, ticket: Some(self.0.turn.lock().ticket(fresh, Instant::now())), bytes }
     }
 
-    /// Waits until no neighbour is ahead.
-    pub fn await_turn(&self) -> Holders {
+    /// Waits until no neighbour is ahead. It gives those that hold memory, from the one that has been idle longest.
+    fn await_turn(&self) -> Vec<Address> {
         loop {
-            let mut all = self.0.neighbours.ask(self.0.neighbours.find(), self.bid(0));
+            let mut all = self.0.neighbours.ask_all(self.bid(0));
             if all.iter().all(|(_, standing)| !standing.is_ahead) {
                 all.sort_by_key(|(_, standing)| Reverse(standing.idle_for));
-                return Holders(all.into_iter().filter(|(_, it)| it.held > 0).map(|(address, _)| address).collect());
+                return all.into_iter().filter(|(_, it)| it.held > 0).map(|(address, _)| address).collect();
             }
         }
     }
 
-    /// Has one neighbour give up to `bytes`, and says whether asking again may bring more. `pace` is a copy's, in
-    /// seconds for each byte.
-    pub fn obtain(&self, Holders(holders): Holders, bytes: usize, pace: f32) -> bool {
-        let mut answers = holders.into_iter().flat_map(|address| self.0.neighbours.ask([address], self.bid(bytes)));
-        let Some((_, Standing { given, .. })) = answers.find(|(_, it)| it.is_ahead || it.given > 0) else {
-            return false;
-        };
-        if given > 0 {
-            self.0.turn.lock().earn(Duration::from_secs_f32(2.0 * pace * given.min(bytes) as f32), Instant::now());
+    /// Waits for its turn, and has the neighbours give way until nothing lacks. It says whether they could.
+    pub fn obtain(&self, taker: &mut impl Taker) -> bool {
+        let Seat { neighbours, turn, .. } = &*self.0;
+        let mut holders = taker.wait(|| self.await_turn()).into_iter().peekable();
+        while let bytes @ 1.. = taker.lack() {
+            let Some(holder) = holders.peek() else { return false };
+            let asked = taker.wait(|| neighbours.bid(holder, self.bid(bytes)));
+            taker.fill_room();
+            match taker.wait(|| neighbours.hear(asked?)).unwrap_or_default() {
+                Standing { is_ahead: true, .. } => holders = taker.wait(|| self.await_turn()).into_iter().peekable(),
+                Standing { given: 0, .. } => _ = holders.next(),
+                Standing { given, .. } => turn.lock().earn(2 * taker.time_to_copy(given.min(bytes)), Instant::now()),
+            }
         }
         true
     }

@@ -1,7 +1,9 @@
 """Runs the programs beside this file, on the bare driver and under vramp."""
 
+import contextlib
 import importlib.util
 import json
+import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -63,3 +65,21 @@ def both_ways(command, *options, **variables):
         assert stats and all(process["driver_fallbacks"] == 0 for process in stats)
         largest = max(stats, key=lambda process: process["peak_held_bytes"])
         return SimpleNamespace(bare=bare.result(), served=served, stats=largest, processes=stats)
+
+
+@contextlib.contextmanager
+def leaving_only(room):
+    """Another process holds the rest of the device meanwhile, so no other test may run at the same time."""
+    source = f"""
+        import sys, cuda_driver
+        cuda = cuda_driver.Driver()
+        cuda.cuInit(0)
+        cuda.cuCtxSetCurrent(cuda.cuDevicePrimaryCtxRetain(0))
+        cuda.cuMemAlloc_v2(cuda.cuMemGetInfo_v2()[0] - {room})
+        print("holding", flush=True)
+        sys.stdin.read()
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(support.python(source), env=support.environment(), text=True, **pipes) as holder:
+        assert holder.stdout.readline() == "holding\n"
+        yield

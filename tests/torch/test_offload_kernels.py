@@ -71,12 +71,14 @@ SCHEMAS = {
 }
 
 
-@pytest.mark.parametrize("budget", [None, "2M"], ids=["streamed", "too large to stream"])
+@pytest.mark.parametrize("state", ["streamed", "too large to stream", "still resident under a lower cap"])
 @pytest.mark.parametrize("kind", SCHEMAS)
-def test_what_a_custom_operator_writes_is_kept(device, kind, budget):
+def test_what_a_custom_operator_writes_is_kept(device, monkeypatch, kind, state):
     models = pair(nn.Linear(WIDTH, (5 << 20) // 4 // WIDTH).requires_grad_(False), device)
     assert_alike(models)
-    vramp.torch.set_budget(models[0], budget)
+    vramp.torch.set_budget(models[0], "2M" if state == "too large to stream" else None)
+    if "cap" in state:
+        monkeypatch.setattr(type(models[0].weight._weight), "can_stream", lambda *_: False)
 
     def bump(weight, writes):
         if writes:

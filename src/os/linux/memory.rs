@@ -5,6 +5,7 @@ use std::io::{self, BufRead, BufReader};
 use std::ops::Range;
 use std::path::Path;
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU8, Ordering};
 
 use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 
@@ -97,6 +98,17 @@ impl Mapping {
         }
     }
 
+    /// Like `populate`, for reserved addresses that hold nothing yet. That call keeps the lock on the process's mappings,
+    /// which the driver needs for page-locking, and a fault does not.
+    pub fn touch(&self, offsets: Range<usize>) -> io::Result<()> {
+        assert!(!self.is_file && offsets.end <= self.raw.len());
+        for offset in offsets.step_by(page_size()) {
+            // SAFETY: the byte is in a live writable mapping, to which no Rust reference points.
+            unsafe { AtomicU8::from_ptr(self.raw.as_mut_ptr().add(offset)) }.store(0, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
     /// Gives back the pages from a page boundary. A file keeps its bytes, and other memory loses them.
     pub fn depopulate(&self, offsets: Range<usize>) -> io::Result<()> {
         // SAFETY: no Rust reference points into the mapping.
@@ -114,7 +126,7 @@ mod tests {
 
     #[test]
     fn each_kind_of_mapping_is_told_apart() {
-        static WRITABLE: std::sync::atomic::AtomicU8 = std::sync::atomic::AtomicU8::new(1);
+        static WRITABLE: AtomicU8 = AtomicU8::new(1);
         let shared = Mapping::of_file(&File::open(std::env::current_exe().unwrap()).unwrap(), 100).unwrap();
         assert_eq!(around("on the heap".to_owned().as_bytes()), Backing::Anonymous);
         assert_eq!(backing(&shared.addresses()), Backing::SharedFile);

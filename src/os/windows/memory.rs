@@ -111,6 +111,10 @@ impl Mapping {
             .then_some(WIN32_MEMORY_RANGE_ENTRY { VirtualAddress: start, NumberOfBytes: offsets.len() })
     }
 
+    pub fn touch(&self, offsets: Range<usize>) -> io::Result<()> {
+        self.populate(offsets)
+    }
+
     /// Gives the pages memory, and changes no byte.
     pub fn populate(&self, offsets: Range<usize>) -> io::Result<()> {
         let Some(part) = self.part(&offsets) else { return Ok(()) };

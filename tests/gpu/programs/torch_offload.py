@@ -344,6 +344,17 @@ def a_weight_larger_than_the_cap():
     under_cap(model)
     assert all(torch.equal(model(x).cpu(), expected) for _ in range(4)) and vramp.stats().held_bytes <= CAP
 
+    # Its schema hides its write, and the cap has no room for a copy on which to find that out.
+    library, last = torch.library.Library("large", "FRAGMENT"), model[-1].weight
+    library.define("zero_a_row(Tensor weight) -> ()")
+
+    @torch.library.impl(library, "zero_a_row", "CUDA")
+    def _(weight):
+        weight.data[1].zero_()
+
+    torch.ops.large.zero_a_row(last)
+    assert not last[1].any() and last[0].any() and torch.equal(model(x).cpu()[..., 2:], expected[..., 2:])
+
 
 @torch.no_grad()
 def a_weight_that_fits_only_without_the_activations():
