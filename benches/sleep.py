@@ -7,6 +7,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,8 @@ from offload_cases import link_bytes_per_second, release_memory, seconds_of
 from turns import vramp as command
 
 TENSORS = 16
+# For how long it stays asleep. A wake that follows at once is slower, so that is measured too.
+SECONDS_ASLEEP = {"first": 1, "second": 1, "third": 0}
 
 
 def start(name: str) -> tuple[Any, Callable[[], object], Callable[[], object]]:
@@ -46,8 +49,9 @@ def measure(name: str) -> dict[str, float]:
     with scope:
         tensors = [torch.full((GIB // 4,), index, dtype=torch.int32, device="cuda") for index in range(TENSORS)]
     figures = {"link to the host, GB/s": down / 1e9, "link to the device, GB/s": up / 1e9}
-    for turn in ("first", "second", "third"):
+    for turn, pause in SECONDS_ASLEEP.items():
         for action, call, link in (("sleep", sleep, down), ("wake", wake, up)):
+            time.sleep(pause if action == "wake" else 1)
             seconds = seconds_of(call)
             figures[f"{turn} {action}, ms"] = seconds * 1e3
             figures[f"{turn} {action}, percentage of the link"] = 100 * TENSORS * GIB / seconds / link

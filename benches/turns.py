@@ -66,8 +66,8 @@ class LlamaServer(Server):
         run(script("large_gguf.py", model, LAYERS_OF_THE_GGUF))
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
-        options = f"--host 127.0.0.1 --port {self.port} --ctx-size 1024 --parallel 1 --flash-attn off --offline --log-disable"
-        super().__init__(stack, [program, "--model", model, *options.split()])
+        options = "--host 127.0.0.1 --ctx-size 1024 --parallel 1 --flash-attn off --offline --log-disable"
+        super().__init__(stack, [program, "--model", model, "--port", str(self.port), *options.split()])
 
     def complete(self) -> None:
         question = {"prompt": list(range(300, 364)), "n_predict": 4, "temperature": 0, "cache_prompt": False}

@@ -585,7 +585,7 @@ typedef struct vramp_stats_t {
      */
     uint64_t spills;
     /**
-     * Device memory whose bytes are on the host until `vramp_wake`.
+     * Device memory whose bytes are on the host until a wake.
      */
     size_t sleeping_bytes;
     /**
@@ -963,7 +963,7 @@ enum vramp_error_t vramp_plan(const struct vramp_problem_t *problem,
                               struct vramp_estimate_t *estimate);
 
 /**
- * The library's version, such as "0.1.0".
+ * The library's version, such as "0.2.0".
  */
 const char *vramp_version(void);
 

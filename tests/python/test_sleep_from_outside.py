@@ -68,7 +68,8 @@ def test_what_it_frees_in_its_sleep_is_not_brought_back(program):
     assert program.obeys("sleep")
     program.do("cuda.cuMemFree_v2(it.arrays.pop(0).address), cuda.cuMemFreeAsync(it.arrays.pop(1).address, it.stream)")
     assert is_empty(program)
-    assert program.do("it.hold(12), it.step(), it.is_whole(), vramp.trim(), it.mebibytes()") == "(None, 0, True, None, 100)"
+    program.do("it.hold(12), vramp.trim()")
+    assert program.do("it.step(), it.is_whole(), it.mebibytes()") == "(0, True, 100)"
 
 
 def test_weights_are_dropped_and_loaded_again(program):

@@ -50,7 +50,8 @@ def test_set_changes_the_limits_of_that_program_alone(start):
     assert program.figures(*names) == [128 * MIB, 64 * MIB, GIB // 4, 300 * MIB]
     assert other.figures(*names[:2]) == [0, 128 * MIB]
     assert program.do("cuda.cuMemAlloc_v2(128 * MIB)") == "CudaError"
-    assert program.tell("set", "--max-vram", "off").returncode == 0 and program.do("cuda.cuMemAlloc_v2(128 * MIB)").isdigit()
+    assert program.tell("set", "--max-vram", "off").returncode == 0
+    assert program.do("cuda.cuMemAlloc_v2(128 * MIB)").isdigit()
 
 
 def test_a_cap_that_cannot_be_met_says_what_stands_in_the_way_and_is_met_later(start):

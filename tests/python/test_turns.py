@@ -64,6 +64,13 @@ def test_each_sees_free_memory_as_if_the_others_were_not_there(start, launch):
     assert first.do("cuda.cuMemGetInfo_v2()[1] // MIB") == str(CARD)
 
 
+@linux_only
+def test_the_flag_alone_puts_simulated_programs_on_one_device(tmp_path):
+    with launcher(worker.SOURCE, size=f"{CARD}M", VRAMP_HEADROOM=f"{HEADROOM}M", TMPDIR=tmp_path) as launch:
+        programs = launch("--share"), launch("--share")
+        assert [program.do(f"it.hold({LARGE})") for program in programs] and on_device(*programs) == [40, LARGE]
+
+
 def test_an_idle_program_gives_up_only_what_is_needed_and_gets_it_back(start):
     first, second = start(LARGE), start(LARGE)
     assert second.figures("spills") == [0] and on_device(first, second) == [40, LARGE]
@@ -158,7 +165,8 @@ def test_only_programs_with_the_flag_and_on_the_same_card_give_way(start, launch
 def test_a_full_host_budget_is_an_ordinary_out_of_memory_for_the_one_that_asks(start):
     holder, asker = start(LARGE, "--max-host", "8M"), start(0, "--max-host", "8M")
     assert asker.do(f"cuda.status.cuMemAlloc_v2({LARGE} * MIB)") == "2"
-    assert [program.do("it.hold(4), it.step(), it.is_whole()") for program in (holder, asker)] == ["(None, 0, True)"] * 2
+    for program in (holder, asker):
+        assert program.do("it.hold(4), it.step(), it.is_whole()") == "(None, 0, True)"
 
 
 @pytest.mark.parametrize(

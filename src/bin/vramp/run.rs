@@ -17,6 +17,7 @@ use crate::files::File;
 use crate::options::{self, Chosen, Flags};
 
 const SIMULATED_DEVICES_VARIABLE: &str = "VRAMP_SIM_DEVICES";
+const SIMULATED_SHARING_VARIABLE: &str = "VRAMP_SIM_SHARED";
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -49,6 +50,9 @@ pub fn run(options: Options) -> Outcome {
     if simulated_count.is_some() {
         let sizes: Vec<_> = settings.simulate.0.iter().map(usize::to_string).collect();
         command.env(SIMULATED_DEVICES_VARIABLE, sizes.join(","));
+        if settings.share && std::env::var_os(SIMULATED_SHARING_VARIABLE).is_none() {
+            command.env(SIMULATED_SHARING_VARIABLE, launch::private_folder()?.join("simulated"));
+        }
         libraries.push(simulate(&mut command, &settings.driver).map_err(cannot_preload)?);
     }
     if settings.comfyui {

@@ -100,16 +100,16 @@ fn loadable_path(library: &Path) -> io::Result<PathBuf> {
     }
     let mut hasher = DefaultHasher::new();
     library.hash(&mut hasher);
-    let link = private_folder()?.join(format!("{:016x}.so", hasher.finish()));
+    let link = private_folder().map_err(no_link)?.join(format!("{:016x}.so", hasher.finish()));
     match symlink(library, &link) {
         Err(_) if fs::read_link(&link).is_ok_and(|target| target == library) => Ok(link),
-        Err(error) => Err(about(&link, error)),
+        Err(error) => Err(no_link(about(&link, error))),
         Ok(()) => Ok(link),
     }
 }
 
 /// A folder that only this user can change: whoever can replace a link there can run code in the program.
-fn private_folder() -> io::Result<PathBuf> {
+pub fn private_folder() -> io::Result<PathBuf> {
     // SAFETY: the call takes no arguments and cannot fail.
     let user = unsafe { libc::geteuid() };
     let parent = Some(std::env::temp_dir()).filter(|folder| folder.is_absolute() && survives_loader(folder));
@@ -126,6 +126,9 @@ fn private_folder() -> io::Result<PathBuf> {
 }
 
 fn about(path: &Path, error: io::Error) -> io::Error {
-    let why = format!("a list of paths cannot hold this one, and no link can be made at {}", path.display());
-    io::Error::new(error.kind(), format!("{why}: {error}"))
+    io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+}
+
+fn no_link(error: io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("a list of paths cannot hold this one, and no link can be made at {error}"))
 }

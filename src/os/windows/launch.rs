@@ -137,3 +137,8 @@ pub fn is_preloaded(_library: &Path) -> bool {
 pub fn privileged(_: &Command) -> Option<PathBuf> {
     None
 }
+
+/// The temporary folder is the user's own here.
+pub fn private_folder() -> io::Result<PathBuf> {
+    Ok(std::env::temp_dir().join("vramp"))
+}
