@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import comfyui_server
 from device import GIB
 from offload import MODELS_VARIABLE
+from smi import device_memory
 from spill import link_bytes_per_second
 from tables import Row, print_rows
 
@@ -93,7 +94,7 @@ def sampler_rows(folder: str, cells: list[Cell]) -> Iterator[tuple[str, Row]]:
 
 
 def workflow_row(folder: str) -> Row:
-    flags = [f"--reserve-vram={comfyui_server.device_memory('total') / GIB - USUAL_GIB}"]
+    flags = [f"--reserve-vram={device_memory('total') / GIB - USUAL_GIB}"]
     with contextlib.ExitStack() as stack:
         servers = [stack.enter_context(comfyui_server.Server(folder, flags, it)) for it in LAUNCHERS.values()]
         comfyui_server.write_models(folder)

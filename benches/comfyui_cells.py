@@ -19,8 +19,8 @@ from typing import Any
 import comfyui_client
 import comfyui_models
 from comfyui import STEPS, Cell
-from comfyui_server import device_memory
 from device import GIB, MIB
+from smi import device_memory
 
 
 def load(folder: str, cell: Cell) -> Any:

@@ -13,15 +13,15 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
 import comfyui_models
 from device import MIB
+from smi import watching_device_memory
 
 T = TypeVar("T")
 Workflow = dict[str, dict[str, Any]]
@@ -173,39 +173,6 @@ class Server:
     def unload_models(self) -> None:
         """ComfyUI answers first, and unloads afterwards."""
         self.request("/free", {"unload_models": True})
-
-
-def start_nvidia_smi(figure: str, *options: str) -> subprocess.Popen[bytes]:
-    """Another process must ask, since vramp corrects NVML's figures in its own."""
-    card = os.environ.get("CUDA_VISIBLE_DEVICES", "").partition(",")[0] or "0"
-    command = ["nvidia-smi", f"--id={card}", f"--query-gpu=memory.{figure}", "--format=csv,noheader,nounits", *options]
-    return subprocess.Popen(command, env=os.environ | {"LD_PRELOAD": ""}, stdout=subprocess.PIPE)
-
-
-def device_memory(figure: str) -> int:
-    """The bytes that are "used", "free" or the "total", over all processes."""
-    return int(start_nvidia_smi(figure).communicate()[0]) * MIB
-
-
-@contextlib.contextmanager
-def watching_device_memory() -> Iterator[list[int]]:
-    """Gives a list that grows by the bytes in use, every 50 ms."""
-    used = [device_memory("used")]
-
-    def read() -> None:
-        for line in process.stdout or ():
-            if line.strip().isdigit():
-                used.append(int(line) * MIB)
-
-    with start_nvidia_smi("used", "--loop-ms=50") as process:
-        reader = threading.Thread(target=read)
-        reader.start()
-        try:
-            yield used
-        finally:
-            process.kill()
-            reader.join()
-    used.append(device_memory("used"))
 
 
 def run_twice(server: Server) -> dict[str, float | str]:

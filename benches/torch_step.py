@@ -3,23 +3,15 @@
 from __future__ import annotations
 
 import json
-import os
 import statistics
-import subprocess
 import time
 
 import torch
+from smi import device_memory
 
 WIDTH, LAYERS, BATCH, VOCABULARY = 2048, 8, 16, 32000
 LENGTHS = (1024, 384, 896, 512, 1000, 700)
 WARM_UP_ROUNDS, TIMED_ROUNDS = 2, 5
-
-
-def device_memory_in_use() -> int:
-    """Asked from another process, since vramp corrects NVML's figures in this one."""
-    card = f"--id=GPU-{torch.cuda.get_device_properties(0).uuid}"
-    command = ["nvidia-smi", card, "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-    return int(subprocess.check_output(command, env=os.environ | {"LD_PRELOAD": ""})) << 20
 
 
 def measure() -> dict[str, float]:
@@ -48,7 +40,7 @@ def measure() -> dict[str, float]:
                 step(tokens, task)
             torch.cuda.synchronize()
             rounds.append((time.perf_counter() - start) / len(batches))
-            peak = max(peak, device_memory_in_use())
+            peak = max(peak, device_memory("used"))
         figures[f"{task} step, ms"] = statistics.median(rounds[WARM_UP_ROUNDS:]) * 1e3
         figures[f"{task} peak, MiB"] = peak / 2**20
         torch.cuda.empty_cache()

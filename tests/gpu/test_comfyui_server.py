@@ -14,7 +14,8 @@ from on_gpu import needs
 from support import COMMAND, GIB, IMPORT_PATH, ROOT, environment
 
 sys.path.append(str(ROOT / "benches"))
-from comfyui_server import PAGING, Server, device_memory, flux_workflow, watching_device_memory, write_models
+from comfyui_server import PAGING, Server, flux_workflow, write_models
+from smi import device_memory, watching_device_memory
 
 pytestmark = [
     pytest.mark.skipif(not os.environ.get("COMFYUI_CHECKOUT"), reason="COMFYUI_CHECKOUT is not set"),

@@ -11,8 +11,8 @@ use super::profile::{Missed, Profile, SECONDS_PER_MISS, Step};
 /// A step's choices are about this many sizes, however many weights it has.
 const SIZES_PER_STEP: usize = 32;
 const BISECTIONS: usize = 12;
-/// Weights that are no further apart than their alignment have none between them.
-const ALIGNMENT: usize = 512;
+/// Weights that are no further apart than this, which is their alignment, have none between them.
+const WIDEST_PADDING: usize = 512;
 /// Each limit on the buffers that is tried is this much above the last.
 const BUFFER_GROWTH: f64 = 1.15;
 /// Smaller buffers leave more for the weights in the program's next turn, so larger ones must be this much faster.
@@ -66,7 +66,7 @@ fn holes_of(path: &[(usize, &Choice)], grain: usize) -> Vec<Range<usize>> {
     let mut weights: Vec<_> = path.iter().flat_map(|(_, choice)| &choice.weights).collect();
     weights.sort_by_key(|weight| weight.start);
     // Neighbours are joined, which saves the grain that they share.
-    let runs = weights.chunk_by(|one, next| next.start <= one.end.next_multiple_of(ALIGNMENT));
+    let runs = weights.chunk_by(|one, next| next.start <= one.end.next_multiple_of(WIDEST_PADDING));
     runs.map(|run| whole_grains(&(run[0].start..run[run.len() - 1].end), grain)).collect()
 }
 
