@@ -51,7 +51,7 @@ pub struct Bid {
 /// The answer to a bid.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Standing {
-    /// It is waiting with an earlier ticket, or is busy in its turn.
+    /// It is waiting with an earlier ticket, is busy in its turn, or has work that must end before it can give.
     pub is_ahead: bool,
     pub given: usize,
     pub held: usize,

@@ -1,9 +1,10 @@
 //! The start of a context, and its end, which takes its plain memory, streams and events with it.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use super::gated::with_room_for_context;
+use super::driver_room::with_room_for_context;
 use super::pools::Pools;
 use crate::device::Devices;
 use crate::driver::{Code, Context, GreenContext, Ordinal, twice};
@@ -127,7 +128,10 @@ impl Contexts {
 
     /// No lock is held during the call, since the libraries that the driver notifies free memory from inside it.
     fn close_context(&self, context: Context, call: impl FnOnce() -> Code, is_gone: impl FnOnce(Code) -> bool) -> Code {
-        let _pass = self.devices.gate.pass();
+        // Some pages outlive their context, and could not be woken without one.
+        let is_exiting = self.devices.is_exiting.load(Ordering::SeqCst);
+        let _pass =
+            (!is_exiting).then(|| self.devices.pass().ok()).flatten().unwrap_or_else(|| self.devices.gate.pass());
         for mut state in self.devices.locked() {
             state.residency.timeline.begin_closing(context);
             state.wait_until(Duration::MAX, |state| !state.residency.timeline.is_draining(context));

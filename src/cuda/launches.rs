@@ -7,7 +7,8 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::gated::{pass, with_room};
+use super::driver_room::with_room;
+use super::gated::pass;
 use super::spill::tell_of_spill;
 use crate::device::{Device, Devices, Locked, OnStream};
 use crate::driver::{Arguments, Code, CudaGraph, CudaGraphExec, Kernel, Parameters, Stream};

@@ -5,6 +5,7 @@ mod answer;
 pub mod capture;
 mod contexts;
 mod counted;
+pub mod driver_room;
 pub mod free;
 pub mod gated;
 mod ipc;

@@ -9,11 +9,11 @@ use super::setup::Device;
 use super::tables::Locked;
 use crate::arena::Arena;
 use crate::control::Card;
-use crate::driver::{Code, Context, Driver, DriverError, DriverResult, MemoryInfo, Ordinal, twice};
+use crate::driver::{Context, Driver, DriverResult, MemoryInfo, Ordinal, twice};
 use crate::error::{ErrorKind, Result};
-use crate::gate::{Gate, Pass};
+use crate::gate::Gate;
 use crate::os;
-use crate::residency::{Failure, HostStore, MOST_DEVICES, Residency, State};
+use crate::residency::{HostStore, MOST_DEVICES, Residency, State};
 use crate::settings::{MAX_LOCKED, Mode, Settings};
 use crate::sync::Mutex;
 use crate::trace::Trace;
@@ -26,6 +26,8 @@ pub struct Devices {
     /// Held while a device is set up, so that a change cannot miss it.
     pub settings: Mutex<Settings>,
     pub contexts: KnownContexts,
+    /// The process has begun to end, and the driver may shut down at any moment.
+    pub is_exiting: AtomicBool,
     slots: [OnceLock<Box<Device>>; MOST_DEVICES],
     /// Only if the program takes turns. A seat may be needed before its device has a context.
     seats: Option<[OnceLock<Arc<Seat>>; MOST_DEVICES]>,
@@ -64,6 +66,7 @@ impl Devices {
             seats: (settings.share && needs_gate(&settings, driver)).then_some([const { OnceLock::new() }; _]),
             settings: Mutex::new(settings),
             contexts: KnownContexts::default(),
+            is_exiting: AtomicBool::new(false),
             slots: [const { OnceLock::new() }; MOST_DEVICES],
             end: AtomicUsize::new(0),
             are_several: AtomicBool::new(false),
@@ -248,38 +251,6 @@ impl Devices {
 
     pub fn trace(&self) -> Option<&'static Trace> {
         *self.trace.get()?
-    }
-
-    /// Leave to queue work on the program's memory. No device may be locked.
-    #[inline(always)]
-    pub fn pass(&self) -> DriverResult<Pass<'_>> {
-        let pass = self.gate.pass();
-        if self.gate.is_torn() | self.gate.has_nap() { self.pass_once_mapped(pass) } else { Ok(pass) }
-    }
-
-    #[cold]
-    fn pass_once_mapped<'a>(&'a self, mut pass: Pass<'a>) -> DriverResult<Pass<'a>> {
-        while self.gate.has_nap() {
-            // Waking may wait for another program, and for room.
-            drop(pass);
-            self.locked().try_for_each(|mut state| state.rouse()).map_err(|failure| match failure {
-                Failure::Driver(error) => error,
-                _ => DriverError { call: "cuMemCreate", code: Code::OUT_OF_MEMORY },
-            })?;
-            pass = self.gate.pass();
-        }
-        if self.gate.is_torn() { self.mend().map(|()| pass) } else { Ok(pass) }
-    }
-
-    #[cold]
-    fn mend(&self) -> DriverResult {
-        let tell = |error: &_| {
-            os::tell_user_once!("work is refused until a page that was being moved can be mapped again: {error}")
-        };
-        self.locked()
-            .try_for_each(|mut state| state.residency.mend())
-            .inspect_err(tell)
-            .map(|()| self.gate.set_torn(false))
     }
 
     /// Edits the list of open captures. A stream of any device can join one, so every device is told.

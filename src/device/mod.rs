@@ -6,6 +6,7 @@ mod captures;
 mod contexts;
 mod exports;
 mod list;
+mod passing;
 mod peerings;
 mod pool;
 mod setup;

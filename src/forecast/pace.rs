@@ -12,6 +12,8 @@ const SMALLEST_TIMED_BATCH: usize = 64 * MIB;
 const COST_OF_A_BYTE_OUT: f32 = 0.7;
 /// A slow batch is more likely a disturbance than a slower link.
 const FASTEST_RISE: f32 = 1.05;
+/// No link is slower, so the program was stopped meanwhile.
+const SLOWEST: f32 = 32.0 * FIRST_GUESS;
 /// While nothing moves, the pages that changed last time are slowly forgotten.
 const FADING: f32 = 0.95;
 
@@ -35,7 +37,7 @@ impl Pace {
     pub fn note_batch(&mut self, taken: Duration, bytes_in: usize, bytes_out: usize) {
         if bytes_in >= SMALLEST_TIMED_BATCH {
             let measured = taken.as_secs_f32() / (bytes_in as f32 + COST_OF_A_BYTE_OUT * bytes_out as f32);
-            self.inward = Some(self.inward.map_or(measured, |known| measured.min(known * FASTEST_RISE)));
+            self.inward = Some(self.inward.map_or(measured.min(SLOWEST), |known| measured.min(known * FASTEST_RISE)));
         }
     }
 

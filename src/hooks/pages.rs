@@ -64,7 +64,7 @@ pub extern "C" fn release(handle: MemoryHandle) -> Code {
 }
 
 pub extern "C" fn map(address: usize, size: usize, offset: usize, handle: MemoryHandle, flags: u64) -> Code {
-    guarded(|process| {
+    gated(|process| {
         // SAFETY: the arguments are the caller's.
         let map = |address, size, handle| unsafe {
             invoke!(process.driver().table.map, address, size, offset, handle, flags)

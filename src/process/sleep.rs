@@ -54,7 +54,10 @@ impl Process {
 
     /// A device that has no room stays asleep, and loses nothing.
     pub fn wake(&self) -> Result<()> {
-        self.on_each_device(wake)
+        self.on_each_device(|state| {
+            let wanted = Bytes(state.residency.sleeping_bytes());
+            state.wake().map_err(|failure| explain(state, failure, format_args!("wake {wanted}")))
+        })
     }
 
     fn on_each_device(&self, change: impl Fn(&mut Locked) -> Result<()>) -> Result<()> {
@@ -63,21 +66,4 @@ impl Process {
         }
         self.devices.locked().try_for_each(|mut state| change(&mut state))
     }
-}
-
-fn wake(state: &mut Locked) -> Result<()> {
-    if state.residency.is_asleep() {
-        state.return_idle_memory();
-        state.await_mover();
-    }
-    // The lock was let go, so another thread may have got here first.
-    if !state.residency.is_asleep() {
-        return state.end_nap().map_err(|failure| explain(state, failure, "wake"));
-    }
-    let (wanted, outcome) = (state.residency.sleeping_bytes(), state.wake());
-    outcome.map_err(|failure| explain(state, failure, format_args!("wake {}", Bytes(wanted))))?;
-    if state.residency.arena.is_unified {
-        state.return_idle_host_memory();
-    }
-    Ok(())
 }

@@ -61,7 +61,8 @@ impl Process {
         let mut standing = seat.weigh(ticket, || locked().into_iter().for_each(|mut it| it.residency.look_for_work()));
         if let Some(mut state) = locked() {
             if ticket.is_some() && bytes > 0 && !standing.is_ahead {
-                standing.given = seat.giving(|| state.lend(bytes));
+                let given = seat.giving(|| state.lend(bytes));
+                (standing.is_ahead, standing.given) = (given.is_none(), given.unwrap_or(0));
             }
             standing.held = state.residency.arena.ledger.held();
         }
@@ -72,7 +73,7 @@ impl Process {
         let shortened =
             |argument: std::ffi::OsString| argument.to_string_lossy().chars().take(LONGEST_ARGUMENT).collect();
         let devices = self.devices.locked().map(|state| DeviceStatus {
-            is_asleep: state.residency.is_asleep() || state.residency.is_napping(),
+            is_asleep: !state.residency.is_awake(),
             is_waiting: state.residency.seat().is_some_and(|seat| seat.is_waiting()),
             over_cap: explain_excess(&state),
             stats: self.stats_of(&state),

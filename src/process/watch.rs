@@ -1,7 +1,7 @@
 //! vramp's own thread. It looks out for memory that other programs take and give back, and returns what lies unused.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use parking_lot::RwLock;
@@ -20,7 +20,6 @@ const LONGEST_WAIT_AT_EXIT: Duration = Duration::from_secs(1);
 pub struct Watch {
     devices: Arc<Devices>,
     listeners: Arc<Listeners>,
-    must_stop: AtomicBool,
     /// Read for as long as one of vramp's threads may call the driver, so that the exit can wait for it.
     busy: RwLock<()>,
 }
@@ -28,7 +27,7 @@ pub struct Watch {
 impl Watch {
     pub(super) fn new(devices: &Arc<Devices>, listeners: &Arc<Listeners>) -> Self {
         let (devices, listeners) = (devices.clone(), listeners.clone());
-        Self { devices, listeners, must_stop: AtomicBool::new(false), busy: RwLock::new(()) }
+        Self { devices, listeners, busy: RwLock::new(()) }
     }
 
     /// Returns once `stop` has been called.
@@ -44,12 +43,12 @@ impl Watch {
     /// For work on a thread of vramp's own, which must not outlast the driver.
     pub(super) fn unless_stopped<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
         let _busy = self.busy.read();
-        (!self.must_stop.load(Ordering::SeqCst)).then(work)
+        (!self.devices.is_exiting.load(Ordering::SeqCst)).then(work)
     }
 
     /// Call before the driver shuts down.
     pub fn stop(&self) {
-        self.must_stop.store(true, Ordering::SeqCst);
+        self.devices.is_exiting.store(true, Ordering::SeqCst);
         drop(self.busy.try_write_for(LONGEST_WAIT_AT_EXIT));
     }
 

@@ -16,8 +16,8 @@ use crate::timeline::{Marks, Progress, QueueId};
 use crate::{gate, sync};
 
 /// For how many seconds the device may stand still. It may only be running a long kernel, so each setback doubles this.
-const FIRST_PATIENCE: u32 = 1;
-const MOST_PATIENCE: u32 = 8;
+pub(super) const FIRST_PATIENCE: u32 = 1;
+pub(super) const MOST_PATIENCE: u32 = 8;
 const MEMORY_OF_A_SETBACK: Duration = Duration::from_secs(600);
 /// A stream holds about a thousand launches, and there is a milestone for every few.
 const MOST_MILESTONES: usize = 256;
@@ -41,8 +41,7 @@ impl Residency {
         // Waiting for a context would destroy a capture.
         !self.is_stuck_for_good()
             && !self.timeline.is_capturing()
-            && !self.is_asleep()
-            && !self.is_napping()
+            && self.is_awake()
             && self.paging.torn.is_empty()
             && !self.paging.is_unfinished
     }
@@ -100,7 +99,11 @@ impl Residency {
 impl<C: Clients> Locked<'_, C> {
     /// Waits for some of the program's work, and says whether it has finished.
     pub fn await_program(&mut self, work: Marks) -> bool {
-        let is_done = self.await_while_busy(|table| table.timeline.progress(&work) == Progress::Done);
+        self.await_work(work, FIRST_PATIENCE)
+    }
+
+    fn await_work(&mut self, work: Marks, least_patience: u32) -> bool {
+        let is_done = self.await_while_busy(least_patience, |table| table.timeline.progress(&work) == Progress::Done);
         if !is_done {
             self.residency.note_setback(work);
         }
@@ -108,8 +111,8 @@ impl<C: Clients> Locked<'_, C> {
     }
 
     /// Says whether nothing runs, and nothing can start while the gate stays closed.
-    pub(super) fn come_to_rest(&mut self, closure: &Closure) -> bool {
-        if !self.await_while_busy(|_| closure.is_clear()) {
+    pub(super) fn come_to_rest(&mut self, closure: &Closure, least_patience: u32) -> bool {
+        if !self.await_while_busy(least_patience, |_| closure.is_clear()) {
             self.residency.note_setback(Marks::default());
             return false;
         }
@@ -122,13 +125,16 @@ impl<C: Clients> Locked<'_, C> {
         let others: Vec<_> =
             others.into_iter().filter(|it| timeline.contexts_with_access().all(|own| own != *it)).collect();
         others.into_iter().for_each(|context| work.add(timeline.mark_context(context)));
-        self.await_program(work)
+        self.await_work(work, least_patience)
     }
 
-    fn await_while_busy(&mut self, mut is_done: impl FnMut(&mut Residency) -> bool) -> bool {
+    fn await_while_busy(&mut self, least_patience: u32, mut is_done: impl FnMut(&mut Residency) -> bool) -> bool {
         let (start, mut latest_progress) = (Instant::now(), Instant::now());
         while !is_done(&mut self.residency) {
-            if sync::has_passed(latest_progress, Duration::from_secs(self.residency.patience().into())) {
+            if sync::has_passed(
+                latest_progress,
+                Duration::from_secs(self.residency.patience().max(least_patience).into()),
+            ) {
                 if !self.residency.pass_milestones() {
                     return false;
                 }

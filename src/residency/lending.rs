@@ -13,10 +13,13 @@ use super::request::Requester;
 use super::table::{Lending, Residency};
 use crate::size::GIB;
 use crate::timeline::Progress;
-use crate::turns::{Seat, Taker, Taking};
+use crate::turns::{LONGEST_DRAIN, LONGEST_HOLD, Seat, Taker, Taking};
 
 /// The neighbour fills each part while the next is given, and waits only a few seconds for an answer.
 const MOST_GIVEN_AT_ONCE: usize = GIB;
+/// The wait for queued work doubles each time that it has been given up on work that then ended.
+const MOST_DOUBLINGS: u32 = 3;
+const EVENT_LATENCY: Duration = Duration::from_millis(20);
 /// After no neighbour could give, the program goes on for this long in what it has.
 const TIME_BETWEEN_TRIES: Duration = Duration::from_secs(1);
 
@@ -72,7 +75,7 @@ impl Residency {
         {
             return;
         }
-        seat.note_work();
+        seat.note_work(has_queued);
     }
 
     /// Whether it has given way since its last turn.
@@ -113,13 +116,42 @@ impl Residency {
 }
 
 impl<C: Clients> Locked<'_, C> {
-    /// Frees about `bytes` of the device for a neighbour, and says how many it has.
-    pub fn lend(&mut self, bytes: usize) -> usize {
+    /// Waits a short while for the queued work, and says whether that is worth no more waiting.
+    fn drain(&mut self, latest_queueing: Instant) -> bool {
+        let Residency { lending, timeline, .. } = &mut self.residency;
+        if timeline.is_capturing() {
+            return true;
+        }
+        if lending.draining.take_if(|(work, _)| timeline.progress(work) == Progress::Done).is_some() {
+            lending.misjudgements += u32::from(std::mem::take(&mut lending.is_taken_for_hung));
+        }
+        let (work, since) = lending.draining.get_or_insert_with(|| (timeline.mark_device(), latest_queueing)).clone();
+        let (given_up, start) =
+            (since + LONGEST_DRAIN * (1 << lending.misjudgements.min(MOST_DOUBLINGS)), Instant::now());
+        while self.residency.timeline.progress(&work) != Progress::Done {
+            // Even an idle device takes a moment to complete an event.
+            if Instant::now() > given_up.max(start + EVENT_LATENCY) {
+                self.residency.lending.is_taken_for_hung = true;
+                return true;
+            }
+            if start.elapsed() > LONGEST_HOLD {
+                return false;
+            }
+            self.pause(start.elapsed());
+        }
+        true
+    }
+
+    /// Frees about `bytes` of the device for a neighbour, and says how many it has. With `None` its work is still
+    /// running out, and it must be asked again.
+    pub fn lend(&mut self, bytes: usize) -> Option<usize> {
+        // From here the program's launches wait for their next turn.
+        let owed = self.residency.lending.owed.or(Some(0));
+        self.residency.set_owed(owed);
+        self.drain(self.residency.seat()?.latest_queueing()).then_some(())?;
         self.wait_until(Duration::MAX, |state| state.residency.arena.ledger.goal.is_none());
         let (table, start) = (&mut self.residency, Instant::now());
         let (held, evicted) = (table.arena.ledger.held(), table.owners.evicted_bytes());
-        // From here the program's launches wait for their next turn, and its queued work runs out.
-        table.set_owed(table.lending.owed.or(Some(0)));
         table.arena.ledger.goal = Some(held.saturating_sub(bytes.min(MOST_GIVEN_AT_ONCE)));
         self.reclaim_towards(Requester::Background, 0);
         let table = &mut self.residency;
@@ -127,7 +159,7 @@ impl<C: Clients> Locked<'_, C> {
         (table.arena.ledger.goal, table.lending.next_try) = (None, None);
         let given = held.saturating_sub(table.arena.ledger.held());
         table.trace.inspect(|trace| trace.span("paging", "give way", start, json!({"bytes": given})));
-        given
+        Some(given)
     }
 
     /// Has the neighbours give way until the room is enough, if they can. Keep `taking` until the room is filled.

@@ -28,6 +28,7 @@ mod request;
 mod retiring;
 mod saving;
 mod sharing;
+mod sleeping;
 mod spilling;
 mod swap;
 mod table;

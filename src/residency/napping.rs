@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use super::clients::Clients;
 use super::extents::{ExtentId, Place};
+use super::hold::MOST_PATIENCE;
 use super::lending::Purpose;
 use super::lock::Locked;
 use super::need::Failure;
 use super::reclaim::Step;
-use super::table::Residency;
+use super::table::{Depth, Residency};
 use super::victims::Reach;
 use crate::error::{ErrorKind, Result};
 use crate::transfer::Saved;
@@ -27,16 +28,6 @@ impl Residency {
         }
     }
 
-    fn set_napping(&mut self, is_napping: bool) {
-        self.sleep.is_napping = is_napping;
-        self.paging.gate.note_nap(is_napping);
-    }
-
-    fn finish_nap(&mut self) {
-        self.set_napping(false);
-        self.wake_up();
-    }
-
     /// Leaves out the pages that have been freed since.
     fn napping_pages(&self) -> Vec<(Saved, ExtentId)> {
         self.saved().into_iter().filter(|(page, _)| self.paging.pages.contains_key(&page.addresses.start)).collect()
@@ -49,10 +40,11 @@ impl<C: Clients> Locked<'_, C> {
         let gate = self.residency.paging.gate.clone();
         let closure = self.unlocked(|| gate.close());
         self.await_copies();
-        if self.residency.is_asleep() || self.residency.is_napping() {
+        let is_at_rest = self.residency.is_free_to_move() && self.come_to_rest(&closure, MOST_PATIENCE);
+        if !self.residency.is_awake() {
             return Ok(());
         }
-        if !(self.residency.is_free_to_move() && self.come_to_rest(&closure) && self.residency.is_free_to_move()) {
+        if !(is_at_rest && self.residency.is_free_to_move()) {
             return Err(ErrorKind::Unsupported.because(self.residency.obstacle_to_nap()));
         }
         self.take_quietly(Step::RELOADABLE, Reach::Resting(None), usize::MAX);
@@ -60,8 +52,9 @@ impl<C: Clients> Locked<'_, C> {
         let table = &mut self.residency;
         let leaving: Vec<_> = table.paging.pages.keys().copied().filter(|start| table.can_leave(*start)).collect();
         table.plan_sleep(leaving.iter().map(|start| table.paging.pages[start].extent).collect());
-        table.set_napping(true);
-        self.save().inspect_err(|_| self.residency.finish_nap())?;
+        table.sleep.depth = Depth::Napping;
+        gate.note_nap(true);
+        self.save().inspect_err(|_| self.residency.wake_up())?;
         self.residency.release_saved()?;
         self.return_finished_memory();
         self.note_change();
@@ -110,7 +103,7 @@ impl<C: Clients> Locked<'_, C> {
             self.residency.release_pool_keeping(0);
             self.shrink_store(offset + addresses.len());
         }
-        self.residency.finish_nap();
+        self.residency.wake_up();
         self.note_change();
         Ok(())
     }

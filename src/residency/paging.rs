@@ -11,6 +11,7 @@ use serde_json::json;
 use super::clients::Clients;
 use super::digest::Digester;
 use super::extents::Mobility;
+use super::hold::FIRST_PATIENCE;
 use super::lock::Locked;
 use super::movable::{Movable, Tools};
 use super::table::Residency;
@@ -119,7 +120,7 @@ impl<C: Clients> Locked<'_, C> {
 
         let gate = self.residency.paging.gate.clone();
         let closure = self.unlocked(|| gate.close());
-        let is_at_rest = is_worth_a_wait(&mut self.residency) && self.come_to_rest(&closure);
+        let is_at_rest = is_worth_a_wait(&mut self.residency) && self.come_to_rest(&closure, FIRST_PATIENCE);
         let Some(tools) = is_at_rest.then(|| self.tools()).flatten().filter(|_| self.residency.is_free_to_move())
         else {
             return;

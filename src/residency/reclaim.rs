@@ -6,7 +6,6 @@ use super::mover::in_callback;
 use super::need::Failure;
 use super::victims::{Callbacks, Reach, Victims};
 use super::waiting::Patience;
-use crate::error::{ErrorKind, Result};
 
 /// Cheapest first. The pool, and the caches of the driver's pools, have gone before any of these.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -163,7 +162,7 @@ impl<C: Clients> Locked<'_, C> {
 
     /// Memory that vramp holds and that anything can have for the asking.
     pub fn idle_bytes(&self) -> usize {
-        if self.residency.is_asleep() || self.residency.is_napping() {
+        if !self.residency.is_awake() {
             return 0;
         }
         self.residency.pooled_bytes() + self.available(Step::IDLE, Terms::quietly(Reach::Everywhere), usize::MAX)
@@ -193,43 +192,5 @@ impl<C: Clients> Locked<'_, C> {
         residency.drop_twins();
         residency.release_pool_keeping(0);
         self.drop_unused_store();
-    }
-
-    /// Drops all that can be had again, and saves the rest. The inner failure is a wait that could not be made.
-    pub fn sleep(&mut self) -> Result<Result<(), Failure>> {
-        if let Err(failure) = self.end_nap() {
-            return Ok(Err(failure));
-        }
-        if !self.residency.is_asleep() {
-            // An extent that was shared and has been freed is no obstacle.
-            if !self.residency.timeline.is_capturing() {
-                self.return_idle_memory();
-            }
-            self.check_obstacles_to_sleep()?;
-            let work = self.residency.timeline.mark_device();
-            if !self.wait(&work, Patience::Endless) {
-                return Ok(Err(Failure::Busy));
-            }
-            self.take_quietly(Step::RELOADABLE, Reach::Resting(None), usize::MAX);
-            self.return_idle_memory();
-        }
-        self.await_mover();
-        if !self.residency.is_asleep() {
-            self.check_obstacles_to_sleep()?;
-        }
-        self.fall_asleep().map(Ok)
-    }
-
-    fn check_obstacles_to_sleep(&self) -> Result<()> {
-        let table = &self.residency;
-        let has_exported = table.extents.iter().any(|extent| extent.is_shared && extent.charge() > 0);
-        let obstacles = [
-            (table.timeline.is_capturing(), "a stream is being captured"),
-            (table.is_napping(), "`vramp sleep` has just put it to sleep"),
-            (has_exported, "some of its memory is shared with another process"),
-        ];
-        obstacles.into_iter().find(|(applies, _)| *applies).map_or(Ok(()), |(_, why)| {
-            Err(ErrorKind::Unsupported.because(format!("device {} cannot sleep: {why}", table.arena.device.0)))
-        })
     }
 }

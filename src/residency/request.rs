@@ -174,7 +174,7 @@ impl<C: Clients> Locked<'_, C> {
             {
                 break Err(failure);
             }
-            if self.residency.is_asleep() || self.residency.is_napping() {
+            if !self.residency.is_awake() {
                 break Err(Failure::Asleep);
             }
             if request.is_fault() && !request.is_starving() && self.residency.starving > 0 {
@@ -270,6 +270,11 @@ impl<C: Clients> Locked<'_, C> {
     /// afresh. A request that cannot fit takes nothing.
     fn reclaim(&mut self, request: &mut Request, Shortfall { required, wanted }: Shortfall) -> Result<usize, Failure> {
         let terms = request.requester.terms(request.most_patience);
+        // The last sleep's copy may be what leaves no room to spill. Unlocking it waits for the whole device.
+        let is_background = matches!(request.requester, Requester::Background);
+        if is_background && self.residency.paging.is_on && self.residency.host.budget.room() < wanted {
+            self.drop_unused_store();
+        }
         let spares_passes = required == 0 || request.is_fault();
         let is_open = |step: &Step| match step {
             Step::GraphsInPass => !spares_passes,

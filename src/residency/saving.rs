@@ -9,8 +9,8 @@ use rustc_hash::FxHashSet;
 use super::clients::Clients;
 use super::extents::{ExtentId, Place};
 use super::lock::Locked;
-use super::need::{Claim, Failure, Need};
-use super::table::Residency;
+use super::need::Failure;
+use super::table::{Depth, Residency};
 use super::waiting::Patience;
 use crate::driver::{Code, Context, DriverError, DriverResult, twice};
 use crate::error::Result;
@@ -19,31 +19,6 @@ use crate::transfer::{Saved, SavedPages, Transfers};
 const NO_CONTEXT: DriverError = DriverError { call: "cuCtxPushCurrent", code: Code::INVALID_CONTEXT };
 
 impl<C: Clients> Locked<'_, C> {
-    /// Saves every extent on the device and releases its page. The mover must be at rest, and the device idle.
-    /// If a page cannot be released, the device is asleep all the same, and this may be repeated.
-    pub(super) fn fall_asleep(&mut self) -> Result<()> {
-        if !self.residency.is_asleep() {
-            let table = &mut self.residency;
-            table.plan_sleep(table.mappings.at_own_addresses().collect());
-            table.sleep.is_asleep = true;
-            self.save().inspect_err(|_| self.residency.wake_up())?;
-        }
-        Ok(self.residency.release_saved()?)
-    }
-
-    /// The mover must be at rest. After a failure the device is fully asleep.
-    pub fn wake(&mut self) -> Result<(), Failure> {
-        let table = &mut self.residency;
-        table.release_pool();
-        let outcome = match table.make_room(table.sleeping_bytes(), Claim::default()) {
-            Ok(()) => self.restore(&self.residency.saved(), |state, _, id| state.residency.give_device_page(id)),
-            Err(Need::Hopeless(failure)) => Err(failure),
-            Err(_) => Err(Failure::NoRoom),
-        };
-        let outcome = outcome.and_then(|_| self.residency.revive_aliases().map_err(Failure::Driver));
-        outcome.inspect(|()| self.residency.wake_up()).inspect_err(|_| _ = self.residency.release_saved())
-    }
-
     pub fn await_copies(&mut self) {
         self.wait_until(Duration::MAX, |state| !state.residency.sleep.is_copying);
     }
@@ -112,7 +87,7 @@ impl<C: Clients> Locked<'_, C> {
 
     /// Gives back what is kept on the host only to make the next sleep faster.
     pub(super) fn drop_unused_store(&mut self) {
-        let is_awake = !(self.residency.is_asleep() || self.residency.is_napping());
+        let is_awake = self.residency.is_awake();
         if let Some(unused) = self.residency.sleep.store.take_if(|_| is_awake) {
             self.unlocked(|| drop(unused));
         }
@@ -137,7 +112,7 @@ impl Residency {
     }
 
     /// An extent may have several.
-    fn mappings_of_saved(&self) -> Vec<(Saved, ExtentId)> {
+    pub(super) fn mappings_of_saved(&self) -> Vec<(Saved, ExtentId)> {
         let place = |(addresses, id)| Some((Saved { addresses, offset: self.extents[id].saved_at? }, id));
         self.mappings.within(0..usize::MAX).filter_map(place).collect()
     }
@@ -167,29 +142,17 @@ impl Residency {
         Ok(())
     }
 
-    fn give_device_page(&mut self, id: ExtentId) -> Result<bool, Failure> {
-        let handle = self.arena.create_page(self.extents[id].kind).map_err(|error| match error.code {
-            Code::OUT_OF_MEMORY => Failure::NoRoom,
-            _ => Failure::Driver(error),
-        })?;
-        self.extents[id].place = Place::Device(handle);
-        Ok(true)
-    }
-
     /// Says whether the extent has a page to map. An earlier try may have left it mapped with no access.
     fn map_again(&mut self, start: usize, id: ExtentId) -> DriverResult<bool> {
         let Some(handle) = self.extents[id].handle() else { return Ok(false) };
         self.mappings.suspend(start).and_then(|()| self.mappings.revive(start, handle)).map(|()| true)
     }
 
-    fn revive_aliases(&mut self) -> DriverResult {
-        let mut all = self.mappings_of_saved().into_iter();
-        all.try_for_each(|(page, id)| self.mappings.revive(page.addresses.start, self.handle_of(id)))
-    }
-
     pub(super) fn wake_up(&mut self) {
         self.extents.iter_mut().for_each(|extent| extent.saved_at = None);
-        self.sleep.is_asleep = false;
+        if std::mem::take(&mut self.sleep.depth) == Depth::Napping {
+            self.paging.gate.note_nap(false);
+        }
         self.release_pool();
     }
 }

@@ -41,10 +41,17 @@ pub(super) struct Provided {
     pub frees: Marks,
 }
 
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Depth {
+    #[default]
+    Awake,
+    Napping,
+    Asleep,
+}
+
 #[derive(Default)]
 pub(super) struct Sleep {
-    pub is_asleep: bool,
-    pub is_napping: bool,
+    pub depth: Depth,
     /// Some thread is copying with the lock let go, so nothing may be unmapped.
     pub is_copying: bool,
     /// It is kept after a wake, so that the next sleep need not lock host memory again.
@@ -60,6 +67,11 @@ pub(super) struct Lending {
     pub work: Option<Marks>,
     /// It has given way since its last turn. This is how much of that was weights.
     pub owed: Option<usize>,
+    /// The work that must end before it can give way, and when the last of that was queued.
+    pub draining: Option<(Marks, Instant)>,
+    /// How often such work has been taken for hung, and has then ended.
+    pub misjudgements: u32,
+    pub is_taken_for_hung: bool,
     pub is_asking: bool,
     pub next_try: Option<Instant>,
 }
@@ -126,11 +138,15 @@ impl Residency {
 
     #[inline]
     pub fn is_asleep(&self) -> bool {
-        self.sleep.is_asleep
+        self.sleep.depth == Depth::Asleep
     }
 
     pub fn is_napping(&self) -> bool {
-        self.sleep.is_napping
+        self.sleep.depth == Depth::Napping
+    }
+
+    pub fn is_awake(&self) -> bool {
+        self.sleep.depth == Depth::Awake
     }
 
     /// Whether freed memory is likely to be wanted elsewhere soon, so that frees should get exact events.
@@ -162,7 +178,7 @@ impl Residency {
     }
 
     pub fn sleeping_bytes(&self) -> usize {
-        if !(self.is_asleep() || self.is_napping()) {
+        if self.is_awake() {
             return 0;
         }
         self.extents.iter().filter(|extent| extent.handle().is_none()).map(|extent| extent.kind.size).sum()

@@ -81,7 +81,7 @@ impl<C: Clients> Locked<'_, C> {
         true
     }
 
-    fn pause(&mut self, waited: Duration) {
+    pub(super) fn pause(&mut self, waited: Duration) {
         // A sleep overshoots by tens of microseconds, which would dominate a short wait.
         self.unlocked(|| match waited.as_micros() {
             ..200 => sync::yield_now(),

@@ -4,4 +4,5 @@ mod neighbours;
 mod seat;
 mod turn;
 
-pub use seat::{Seat, Taker, Taking};
+pub use seat::{LONGEST_HOLD, Seat, Taker, Taking};
+pub use turn::LONGEST_DRAIN;

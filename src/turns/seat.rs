@@ -12,7 +12,7 @@ use crate::control::{Bid, Card, Standing, Ticket};
 use crate::os::doors::Address;
 
 /// For how long a bid is kept waiting before it is told to come again.
-const LONGEST_HOLD: Duration = Duration::from_millis(500);
+pub const LONGEST_HOLD: Duration = Duration::from_millis(500);
 const TIME_BETWEEN_LOOKS: Duration = Duration::from_millis(1);
 const LIFE_OF_A_COUNT: Duration = Duration::from_secs(1);
 
@@ -70,8 +70,13 @@ impl Seat {
         self.turn.lock().is_waiting(Instant::now())
     }
 
-    pub fn note_work(&self) {
-        self.turn.lock().note_work(Instant::now());
+    /// Work that is not new is still running.
+    pub fn note_work(&self, is_new: bool) {
+        self.turn.lock().note_work(is_new, Instant::now());
+    }
+
+    pub fn latest_queueing(&self) -> Instant {
+        self.turn.lock().latest_queueing
     }
 
     /// Waits a short while for the program to fall idle or for its turn to end. `look` must note any work that it has

@@ -7,6 +7,9 @@ use crate::control::Ticket;
 /// Against the time that the swap before it took.
 const LENGTH_OF_A_TURN: u32 = 10;
 const SHORTEST_TURN: Duration = Duration::from_millis(500);
+const LONGEST_TURN: Duration = Duration::from_secs(30);
+/// Work that runs on for longer after the last of it was queued may have hung.
+pub const LONGEST_DRAIN: Duration = Duration::from_secs(3);
 /// A thread that is waiting says so more often than this. One that does not has hung, and holds up nobody.
 const LIFE_OF_A_SIGN: Duration = Duration::from_secs(4);
 /// For how long the program must have done nothing to count as idle.
@@ -23,6 +26,7 @@ pub struct Turn {
     latest_sign: Instant,
     ends: Instant,
     latest_work: Instant,
+    pub latest_queueing: Instant,
     grace: Duration,
     /// When it finished giving way in the middle of a turn.
     cut_short: Option<Instant>,
@@ -31,7 +35,16 @@ pub struct Turn {
 impl Turn {
     pub fn new(now: Instant) -> Self {
         let (ticket, cut_short) = (None, None);
-        Self { ticket, takers: 0, latest_sign: now, ends: now, latest_work: now, grace: FIRST_GRACE, cut_short }
+        Self {
+            ticket,
+            takers: 0,
+            latest_sign: now,
+            ends: now,
+            latest_work: now,
+            latest_queueing: now,
+            grace: FIRST_GRACE,
+            cut_short,
+        }
     }
 
     pub fn is_waiting(&self, now: Instant) -> bool {
@@ -42,12 +55,17 @@ impl Turn {
         now.saturating_duration_since(self.latest_work)
     }
 
-    pub fn note_work(&mut self, now: Instant) {
+    /// Work that is not new is still running.
+    pub fn note_work(&mut self, is_new: bool, now: Instant) {
         self.latest_work = now;
+        if is_new {
+            self.latest_queueing = now;
+        }
     }
 
     pub fn is_ahead_of(&self, other: Ticket, now: Instant) -> bool {
-        let is_busy_in_turn = now < self.ends && self.idle_for(now) < self.grace;
+        let is_busy_in_turn =
+            now < self.ends.min(self.latest_queueing + LONGEST_DRAIN) && self.idle_for(now) < self.grace;
         self.ticket.is_some_and(|own| own < other) && (self.is_waiting(now) || is_busy_in_turn)
     }
 
@@ -71,11 +89,12 @@ impl Turn {
 
     /// `swap` is what it costs to move the memory that was given out, and its own in.
     pub fn earn(&mut self, swap: Duration, now: Instant) {
-        self.ends = (self.ends.max(now) + swap * LENGTH_OF_A_TURN).max(now + SHORTEST_TURN);
+        self.ends = (self.ends.max(now) + swap * LENGTH_OF_A_TURN).clamp(now + SHORTEST_TURN, now + LONGEST_TURN);
     }
 
     pub fn end_taking(&mut self, now: Instant) {
-        (self.takers, self.latest_work) = (self.takers - 1, now);
+        self.takers -= 1;
+        self.note_work(true, now);
     }
 
     /// Ends the turn. One that is waiting keeps its place, which is behind the asker's.
@@ -123,8 +142,21 @@ mod tests {
     fn a_busy_program_keeps_the_card_for_ten_swaps_and_an_idle_one_does_not() {
         let (mut turn, start) = in_turn();
         assert!(turn.is_ahead_of(ticket(6), start + 31 * MS) && !turn.is_ahead_of(ticket(6), start + 33 * MS));
-        turn.note_work(start + 990 * MS);
+        turn.note_work(true, start + 990 * MS);
         assert!(turn.is_ahead_of(ticket(6), start + 999 * MS) && !turn.is_ahead_of(ticket(6), start + 1001 * MS));
+    }
+
+    #[test]
+    fn a_long_turn_ends_if_its_work_hangs_and_no_turn_is_endless() {
+        for (is_new, ends) in [(false, 3000), (true, 30_000)] {
+            let (mut turn, start) = in_turn();
+            turn.earn(1_000_000 * MS, start);
+            let is_ahead = [ends - 1, ends + 1].map(|later| {
+                turn.note_work(is_new, start + later * MS);
+                turn.is_ahead_of(ticket(6), start + later * MS)
+            });
+            assert_eq!(is_ahead, [true, false]);
+        }
     }
 
     #[test]

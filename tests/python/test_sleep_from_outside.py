@@ -64,6 +64,31 @@ def test_its_next_work_wakes_it_and_finds_every_byte(program, work):
     assert program.do("it.replay(), it.step(), it.is_whole()") == "(None, 0, True)"
 
 
+def test_a_page_can_be_mapped_a_second_time_in_its_sleep(program):
+    assert program.obeys("sleep") and program.do("it.map_twice(), it.is_whole()") == "(True, True)"
+
+
+def test_memory_that_outlives_its_context_keeps_its_bytes(start):
+    program = start("--spill")
+    program.do("(page := it.create())")
+    assert program.obeys("sleep")
+    program.do("cuda.cuDevicePrimaryCtxRelease_v2(0)")
+    assert program.do("cuda.status.cuMemUnmap(page.address, page.size)") == "0"
+    program.do("cuda.cuCtxSetCurrent(cuda.cuDevicePrimaryCtxRetain(0))")
+    assert program.do("cuda.read(it.map(page.handle, page.size), page.size) == page.expected()") == "True"
+
+
+def test_seconds_of_queued_work_are_waited_for(program):
+    program.do("it.hang(), worker.threading.Timer(2.5, it.go_on).start()")
+    assert program.obeys("sleep") and is_empty(program)
+
+
+def test_it_does_not_disturb_the_programs_own_sleep(program):
+    program.do("it.keep_busy(lambda: (vramp.sleep(), vramp.wake(), it.step()))")
+    assert all(program.tell("sleep").returncode == 0 for _ in range(40))
+    assert program.do("it.stop()") == "True"
+
+
 def test_what_it_frees_in_its_sleep_is_not_brought_back(program):
     assert program.obeys("sleep")
     program.do("cuda.cuMemFree_v2(it.arrays.pop(0).address), cuda.cuMemFreeAsync(it.arrays.pop(1).address, it.stream)")

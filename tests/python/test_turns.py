@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import time
 
 import pytest
@@ -79,6 +80,12 @@ def test_an_idle_program_gives_up_only_what_is_needed_and_gets_it_back(start):
     assert [program.do("it.is_whole()") for program in (first, second)] == ["True"] * 2
 
 
+def test_only_a_program_that_does_not_fit_alone_is_told_that_it_spills(start):
+    programs = [start(size, stderr=subprocess.PIPE) for size in (LARGE, LARGE, 160)]
+    assert all(program.do("it.step()").isdigit() for program in programs * 2)
+    assert ["now spills" in program.process.communicate()[1] for program in programs] == [False, False, True]
+
+
 def test_memory_that_has_not_changed_is_not_copied_out_again(start):
     programs = start(LARGE), start(LARGE)
     copied = []
@@ -105,13 +112,13 @@ def test_the_idle_one_gives_way_before_a_busy_one(start):
 
 @pytest.mark.parametrize("count", [2, 3])
 def test_busy_programs_all_get_on_and_never_run_in_host_memory(start, count):
-    programs = [start(LARGE) for _ in range(count)]
+    programs = [start(LARGE, stderr=subprocess.PIPE) for _ in range(count)]
     for program in programs:
         program.do("it.keep_busy()")
     assert all(gets_on(program) for program in programs * 3)
     for program in programs:
         assert program.do("it.stop(), cuda.simulator['kernel_host_bytes']") == "(True, 0)"
-        assert program.figures("page_moves")[0] < steps(program)
+        assert program.process.communicate()[1] == ""
 
 
 def test_a_program_that_is_larger_than_the_card_takes_turns_too(start):
@@ -147,11 +154,26 @@ def test_weights_get_room_give_way_and_come_back(start, run):
     assert weights.figures("spilled_bytes") == [0]
 
 
-def test_a_sleeper_wakes_into_its_neighbours_room(start):
-    first = start(LARGE)
-    assert first.obeys("sleep")
+@pytest.mark.parametrize("is_its_own", [False, True])
+def test_a_sleeper_wakes_into_its_neighbours_room(start, is_its_own):
+    first = start(0)
+    first.do(f"it.allocate({LARGE} * MIB)")
+    assert first.do("vramp.sleep()") == "None" if is_its_own else first.obeys("sleep")
     second = start(LARGE)
+    assert not is_its_own or first.do("vramp.wake()") == "None"
     assert first.do("it.is_whole(), it.step()") == "(True, 0)" and on_device(first, second) == [LARGE, 40]
+
+
+def test_the_copy_of_an_earlier_sleep_does_not_keep_it_from_giving_way(start):
+    first = start(LARGE, "--max-host", "96M")
+    assert first.obeys("sleep") and first.obeys("wake") and on_device(start(LARGE), first) == [LARGE, 40]
+
+
+def test_a_neighbours_long_step_is_waited_for(start):
+    first, slow = start(LARGE), start(LARGE)
+    slow.begin("it.step_slowly(2.5)")
+    time.sleep(0.2)
+    assert first.do("it.step()") == "0" and slow.answer() == "0"
 
 
 def test_only_programs_with_the_flag_and_on_the_same_card_give_way(start, launch):

@@ -93,6 +93,16 @@ class Worker(Program):
         self.flag.value = 0
         self.cuda.cuStreamWaitValue32_v2(self.stream, self.cuda.cuMemHostGetDevicePointer_v2(address, 0), 1, 0)
 
+    def step_slowly(self, seconds):
+        """Its GPU work takes that long."""
+        self.hang()
+        threading.Timer(seconds, self.go_on).start()
+        return self.step()
+
+    def map_twice(self):
+        it = next(it for it in self.arrays if it.handle)
+        return self.cuda.read(self.map(it.handle, it.size), it.size) == it.expected()
+
     def go_on(self):
         self.flag.value = 1
 

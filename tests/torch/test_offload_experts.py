@@ -12,7 +12,6 @@ from torch import nn
 import vramp.torch
 from vramp.torch._habit import UNKNOWN, Habit
 
-EXPERTS = "model.layers.1.mlp.experts.gate_up_proj"
 
 
 def copied_by(model, work):

@@ -11,6 +11,7 @@ use seq_macro::seq;
 
 use super::launches;
 use super::roles::{self, IN_OUTSIDERS, Role};
+use crate::cuda::driver_room::with_room;
 use crate::cuda::{Answer, gated, stand_ins};
 use crate::driver::{Code, CudaGraph, CudaGraphExec, Driver, MemoryHandle};
 use crate::hooks::instance;
@@ -88,9 +89,9 @@ unsafe fn enter(index: usize, words: Words) -> usize {
 unsafe fn play(process: &Process, role: Role, mut words: Words, call: &impl Fn(Words) -> Code) -> Code {
     let (devices, launches) = (&*process.devices, &process.launches);
     match role {
-        Role::NeedsRoom => return gated::with_room(devices, || call(words)),
+        Role::NeedsRoom => return with_room(devices, || call(words)),
         Role::MakesGraph | Role::UpdatesGraph => {
-            let code = gated::with_room(devices, || gated::pass(devices, || call(words)));
+            let code = with_room(devices, || gated::pass(devices, || call(words)));
             // A graph is read when it is made, since it may be long gone by the time that anything spills.
             if code.succeeded() && role == Role::MakesGraph {
                 // SAFETY: the driver has just written it.
