@@ -118,7 +118,7 @@ def test_busy_programs_all_get_on_and_never_run_in_host_memory(start, count):
     assert all(gets_on(program) for program in programs * 3)
     for program in programs:
         assert program.do("it.stop(), cuda.simulator['kernel_host_bytes']") == "(True, 0)"
-        assert program.process.communicate()[1] == ""
+    assert [program.process.communicate()[1] for program in programs] == [""] * count
 
 
 def test_a_program_that_is_larger_than_the_card_takes_turns_too(start):
