@@ -1,10 +1,11 @@
-"""What `scripts/install` leaves is enough to build the examples, far from the checkout."""
+"""What `scripts/install` leaves is enough to build the examples, and the sdist to build vramp."""
 
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
-from support import BUILD, ROOT, output, run, tool
+from support import BUILD, ROOT, output, python, run, tool
 
 
 @pytest.fixture(scope="module")
@@ -46,3 +47,18 @@ def test_pkg_config_builds_with_the_guards_which_let_go_of_everything(prefix, tm
     strict = ["-std=c++17", "-Wall", "-Wextra", "-pedantic", "-Werror"]
     output(tool("c++"), *strict, source, *flags, prefix / "lib" / "libvramp_sim.so", "-o", tmp_path / "guards")
     assert simulated(prefix, tmp_path / "guards").splitlines() == ["1 0 0", "2 32", "1 1", "0 0", "1"]
+
+
+def test_the_sdist_has_every_file_that_cargo_reads(tmp_path):
+    # An egg-info folder would bring the list of an earlier build.
+    built = shutil.ignore_patterns("target", "prebuilt", "*.egg-info", ".*")
+    source = shutil.copytree(ROOT, tmp_path / "source", ignore=built)
+    build = "from setuptools import build_meta; print(build_meta.build_sdist('.'))"
+    name = run(*python(build), cwd=source).stdout.split()[-1]
+    shutil.unpack_archive(source / name, tmp_path)
+    unpacked = tmp_path / name.removesuffix(".tar.gz")
+
+    assert output(tool("cargo"), "metadata", "--no-deps", "--format-version=1", cwd=unpacked)
+    read = {Path(file).resolve() for rule in BUILD.glob("*.d") for file in shlex.split(rule.read_text())[1:]}
+    assert ROOT / "src" / "lib.rs" in read
+    assert [file for file in read if not (unpacked / file.relative_to(ROOT)).exists()] == []
