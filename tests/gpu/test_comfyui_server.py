@@ -7,15 +7,18 @@ import contextlib
 import os
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
-from on_gpu import needs
+from on_gpu import leaving_only, needs
 from support import COMMAND, GIB, IMPORT_PATH, ROOT, environment
 
 sys.path.append(str(ROOT / "benches"))
+import turns
 from comfyui_server import PAGING, Server, flux_workflow, write_models
 from smi import device_memory, watching_device_memory
+from spill_processes import script
 
 pytestmark = [
     pytest.mark.skipif(not os.environ.get("COMFYUI_CHECKOUT"), reason="COMFYUI_CHECKOUT is not set"),
@@ -28,6 +31,7 @@ USABLE = 5 * GIB
 SLACK = GIB
 PIXELS, STEPS, ENDLESS = 512, 4, 1000
 PROMPTS = ["first", "second", "after an interrupt", "after an unload"]
+VARIABLES = environment(PYTHONPATH=os.pathsep.join([*IMPORT_PATH, os.environ.get("PYTHONPATH", "")]), VRAMP_WATCH=1)
 
 
 def image(server, text):
@@ -55,14 +59,18 @@ def disturbed_run(server, seen):
 
 
 @pytest.fixture(scope="module")
-def seen():
+def folder():
+    with tempfile.TemporaryDirectory() as scratch:
+        yield os.environ.get("COMFYUI_MODELS") or scratch
+
+
+@pytest.fixture(scope="module")
+def seen(folder):
     flags = [f"--reserve-vram={(device_memory('free') - USABLE) / GIB}"]
-    variables = environment(PYTHONPATH=os.pathsep.join([*IMPORT_PATH, os.environ.get("PYTHONPATH", "")]), VRAMP_WATCH=1)
     seen = SimpleNamespace(images={})
     with contextlib.ExitStack() as stack:
-        folder = os.environ.get("COMFYUI_MODELS") or stack.enter_context(tempfile.TemporaryDirectory())
-        original = stack.enter_context(Server(folder, flags, [], variables))
-        ours = stack.enter_context(Server(folder, flags, [COMMAND, "run", "--comfyui", "--"], variables))
+        original = stack.enter_context(Server(folder, flags, [], VARIABLES))
+        ours = stack.enter_context(Server(folder, flags, [COMMAND, "run", "--comfyui", "--"], VARIABLES))
         write_models(folder)
         # They start together but take turns, as one's memory would count against the other's reserve.
         seen.expected = {text: image(original, text) for text in PROMPTS}
@@ -96,3 +104,16 @@ def test_the_interrupt_stops_the_sampler(seen):
 
 def test_unloading_gives_the_memory_back(seen):
     assert seen.unloaded < seen.idle + SLACK < seen.loaded
+
+
+def test_it_takes_turns_with_a_language_model(folder, seen):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(leaving_only(turns.FREE))
+        ours = stack.enter_context(Server(folder, [], [COMMAND, "run", "--share", "--comfyui", "--"], VARIABLES))
+        other = turns.Server(stack, script("turn_taker.py", "reads"))
+        other.work(0)
+        for text in PROMPTS[:3]:
+            assert image(ours, text) == seen.expected[text] and other.stats()["spilled_bytes"] > GIB
+            assert other.work(0) and other.stats()["spilled_bytes"] == 0
+        busy = stack.enter_context(ThreadPoolExecutor()).submit(other.work, 6)
+        assert image(ours, PROMPTS[3]) == seen.expected[PROMPTS[3]] and busy.result() > 1 and len(other.answers) == 1

@@ -13,7 +13,6 @@ import vramp.torch
 from vramp.torch._habit import UNKNOWN, Habit
 
 
-
 def copied_by(model, work):
     before = vramp.torch.stats(model).copied_bytes
     work()
