@@ -95,7 +95,8 @@ pub(super) fn tell_of_spill(devices: &Devices, state: &mut Locked) {
             "this driver cannot describe a kernel's arguments, as those for CUDA 12.4 and later do".into()
         });
     }
-    let start = format!("device {} is full, so memory now spills to the host", state.clients.profile.index);
+    let alone = if state.residency.seat().is_some() { " and no other program gives way" } else { "" };
+    let start = format!("device {} is full{alone}, so memory now spills to the host", state.clients.profile.index);
     match gate::look_for_bypass() {
         None => os::tell_user(format_args!(
             "{start}. Pages come back as kernels need them, so expect each pass to take longer: for every GiB that \

@@ -197,7 +197,7 @@ impl Devices {
         match self.seat(ordinal).filter(|_| residency.paging.is_on) {
             Some(seat) => residency.take_seat(seat.clone()),
             None if settings.share => os::tell_user(format_args!(
-                "--share has no effect on device {index}, whose memory cannot go to the host and come back"
+                "--share has no effect on device {index}: it needs CUDA, the mode `arena`, and a GPU with memory of its own"
             )),
             None => {}
         }

@@ -46,6 +46,7 @@ impl Process {
     pub fn keep_quiet(&self) {
         let mut settings = self.devices.settings.lock();
         (settings.explain, settings.stats.0, settings.trace.0) = (false, None, None);
+        (settings.spill, settings.share) = (false, false);
     }
 
     /// CUDA does not say until the program has started it. HIP would start itself to answer.

@@ -13,10 +13,10 @@ impl Process {
         self.save_each_device(|state| state.sleep()?.map_err(|failure| explain(state, failure, "sleep")))
     }
 
-    /// The program may go on as it likes, since its next work wakes it.
-    pub(super) fn nap(&self) -> Result<()> {
+    /// The program may go on as it likes, since its next work wakes it. `look` sees each device before that.
+    pub(super) fn nap<T>(&self, look: impl Fn(&Locked) -> T) -> Result<Vec<T>> {
         self.require_spill()?;
-        self.save_each_device(|state| state.nap())
+        self.save_each_device(|state| state.nap().map(|()| look(state)))
     }
 
     pub(super) fn end_nap(&self) -> Result<()> {
@@ -42,7 +42,7 @@ impl Process {
         Err(ErrorKind::Unsupported.because(why))
     }
 
-    fn save_each_device(&self, save: impl Fn(&mut Locked) -> Result<()>) -> Result<()> {
+    fn save_each_device<T, All: FromIterator<T>>(&self, save: impl Fn(&mut Locked) -> Result<T>) -> Result<All> {
         self.on_each_device(|state| match save(state) {
             Err(error) if error.kind == ErrorKind::OutOfHostMemory => {
                 state.unlocked(|| self.devices.free_host_memory(0));
@@ -60,10 +60,10 @@ impl Process {
         })
     }
 
-    fn on_each_device(&self, change: impl Fn(&mut Locked) -> Result<()>) -> Result<()> {
+    fn on_each_device<T, All: FromIterator<T>>(&self, change: impl Fn(&mut Locked) -> Result<T>) -> Result<All> {
         if in_callback() {
             return Err(ErrorKind::InCallback.because("a page-out callback may not begin or end a sleep"));
         }
-        self.devices.locked().try_for_each(|mut state| change(&mut state))
+        self.devices.locked().map(|mut state| change(&mut state)).collect()
     }
 }

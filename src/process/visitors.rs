@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::Process;
 use crate::control::{self, Bid, Request, Standing};
-use crate::device::Device;
+use crate::device::{Device, Locked};
 use crate::error::Result;
 use crate::os::doors::Door;
 use crate::report::{DeviceStatus, Status, explain_excess};
@@ -48,11 +48,11 @@ impl Process {
                 // The program's page-out callbacks run only on its own threads.
                 self.change_settings_as(Requester::Background, &changes)?;
             }
-            Request::Sleep => self.nap()?,
+            Request::Sleep => return Ok(status(self.nap(|state| self.status_of(state))?)),
             Request::Wake => self.end_nap()?,
             Request::Bid(bid) => return Ok(json!(self.answer_bid(bid))),
         }
-        Ok(json!(self.status()))
+        Ok(status(self.devices.locked().map(|state| self.status_of(&state)).collect()))
     }
 
     fn answer_bid(&self, Bid { card, ticket, bytes }: Bid) -> Option<Standing> {
@@ -69,18 +69,19 @@ impl Process {
         Some(standing)
     }
 
-    fn status(&self) -> Status {
-        let shortened =
-            |argument: std::ffi::OsString| argument.to_string_lossy().chars().take(LONGEST_ARGUMENT).collect();
-        let devices = self.devices.locked().map(|state| DeviceStatus {
+    fn status_of(&self, state: &Locked) -> DeviceStatus {
+        let seat = state.residency.seat();
+        DeviceStatus {
             is_asleep: !state.residency.is_awake(),
-            is_waiting: state.residency.seat().is_some_and(|seat| seat.is_waiting()),
-            over_cap: explain_excess(&state),
-            stats: self.stats_of(&state),
-        });
-        Status {
-            command: std::env::args_os().take(MOST_ARGUMENTS).map(shortened).collect(),
-            devices: devices.collect(),
+            takes_turns: seat.is_some(),
+            is_waiting: seat.is_some_and(|seat| seat.is_waiting()),
+            over_cap: explain_excess(state),
+            stats: self.stats_of(state),
         }
     }
+}
+
+fn status(devices: Vec<DeviceStatus>) -> Value {
+    let shortened = |argument: std::ffi::OsString| argument.to_string_lossy().chars().take(LONGEST_ARGUMENT).collect();
+    json!(Status { command: std::env::args_os().take(MOST_ARGUMENTS).map(shortened).collect(), devices })
 }

@@ -83,10 +83,13 @@ pub fn explain_excess(State { residency, clients }: &State<impl Clients>) -> Opt
     let hindrances = [
         (has_unsaved, "weights with a page-out callback go at the program's next fault or allocation"),
         (residency.pooled_bytes() > 0, "some of it goes when queued work has finished"),
-        (!residency.paging.is_on, "its own allocations stay until it frees them, since it was started without --spill"),
+        (
+            !residency.paging.is_on,
+            "its own allocations stay until it frees them, since --spill is off or has no effect",
+        ),
         (
             residency.paging.is_on,
-            "its own allocations move to the host only within --max-host, and while pages can move",
+            "its own allocations move to the host only if they are of a kind that spills, within --max-host, and while pages can move",
         ),
     ];
     let mut lines = vec![format!("device {device} is {} over its cap of {}", Bytes(ledger.held() - cap), Bytes(cap))];

@@ -14,6 +14,7 @@ pub struct Status {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct DeviceStatus {
     pub is_asleep: bool,
+    pub takes_turns: bool,
     /// For its turn.
     pub is_waiting: bool,
     /// What keeps it above its cap, if it is.

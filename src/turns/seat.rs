@@ -111,11 +111,14 @@ impl Taking {
 
     /// Waits until no neighbour is ahead. It gives those that hold memory, from the one that has been idle longest.
     fn await_turn(&self) -> Vec<Address> {
+        let start = Instant::now();
         loop {
             let mut all = self.0.neighbours.ask_all(self.bid(0));
             if all.iter().all(|(_, standing)| !standing.is_ahead) {
+                all.retain(|(_, standing)| standing.held > 0);
                 all.sort_by_key(|(_, standing)| Reverse(standing.idle_for));
-                return all.into_iter().filter(|(_, it)| it.held > 0).map(|(address, _)| address).collect();
+                self.0.turn.lock().note_wait(start.elapsed(), all.len(), Instant::now());
+                return all.into_iter().map(|(address, _)| address).collect();
             }
         }
     }

@@ -24,26 +24,42 @@ pub struct Turn {
     /// The threads that are waiting for room or filling it.
     takers: usize,
     latest_sign: Instant,
+    began: Instant,
     ends: Instant,
+    earned: Duration,
+    /// The least that the turn lasts once it has earned anything.
+    least: Duration,
     latest_work: Instant,
     pub latest_queueing: Instant,
     grace: Duration,
-    /// When it finished giving way in the middle of a turn.
-    cut_short: Option<Instant>,
+    cut_short: Option<CutShort>,
+    /// How long the pause that cut its last turn short has turned out to be.
+    pause: Option<Duration>,
+}
+
+/// The program gave way in the middle of a turn.
+#[derive(Clone, Copy)]
+struct CutShort {
+    idle_since: Instant,
+    /// `None` while it is giving.
+    gave: Option<Instant>,
 }
 
 impl Turn {
     pub fn new(now: Instant) -> Self {
-        let (ticket, cut_short) = (None, None);
         Self {
-            ticket,
+            ticket: None,
             takers: 0,
             latest_sign: now,
+            began: now,
             ends: now,
+            earned: Duration::ZERO,
+            least: SHORTEST_TURN,
             latest_work: now,
             latest_queueing: now,
             grace: FIRST_GRACE,
-            cut_short,
+            cut_short: None,
+            pause: None,
         }
     }
 
@@ -71,9 +87,10 @@ impl Turn {
 
     /// A program that needs more during its turn keeps its place.
     pub fn begin_taking(&mut self, now: Instant) {
-        if let Some(gave) = self.cut_short.take() {
-            let grace = if now < gave + TOO_SOON { self.grace * 8 } else { self.grace / 4 };
+        if let Some(CutShort { idle_since, gave }) = self.cut_short.take() {
+            let grace = if gave.is_none_or(|gave| now < gave + TOO_SOON) { self.grace * 8 } else { self.grace / 4 };
             self.grace = grace.clamp(SHORTEST_GRACE, LONGEST_GRACE);
+            self.pause = Some(now.saturating_duration_since(idle_since));
         }
         if self.takers == 0 && now >= self.ends {
             self.ticket = None;
@@ -87,9 +104,24 @@ impl Turn {
         *self.ticket.get_or_insert(fresh)
     }
 
+    /// Call once nobody is ahead. A program that is loading asks for little at a time, and pauses in between. It must
+    /// not wait a whole round for each piece.
+    pub fn note_wait(&mut self, waited: Duration, neighbours: usize, now: Instant) {
+        if let Some(pause) = self.pause.take().filter(|pause| *pause < waited.min(LONGEST_GRACE)) {
+            self.grace = (pause * 2).clamp(self.grace, LONGEST_GRACE);
+        }
+        if now >= self.ends {
+            self.least = waited.div_f64((neighbours + 1) as f64).clamp(SHORTEST_TURN, LONGEST_TURN);
+        }
+    }
+
     /// `swap` is what it costs to move the memory that was given out, and its own in.
     pub fn earn(&mut self, swap: Duration, now: Instant) {
-        self.ends = (self.ends.max(now) + swap * LENGTH_OF_A_TURN).clamp(now + SHORTEST_TURN, now + LONGEST_TURN);
+        if now >= self.ends {
+            (self.began, self.earned) = (now, Duration::ZERO);
+        }
+        self.earned += swap * LENGTH_OF_A_TURN;
+        self.ends = self.began + self.earned.clamp(self.least, LONGEST_TURN);
     }
 
     pub fn end_taking(&mut self, now: Instant) {
@@ -101,14 +133,14 @@ impl Turn {
     pub fn begin_giving(&mut self, now: Instant) {
         if self.takers == 0 {
             self.ticket = None;
-            // The move may take any time.
-            self.cut_short = (now < self.ends || self.cut_short.is_some()).then_some(now + LONGEST_GRACE * 60);
+            let idle_since = self.cut_short.map(|it| it.idle_since).or((now < self.ends).then_some(self.latest_work));
+            self.cut_short = idle_since.map(|idle_since| CutShort { idle_since, gave: None });
         }
         self.ends = now;
     }
 
     pub fn end_giving(&mut self, now: Instant) {
-        self.cut_short = self.cut_short.map(|_| now);
+        self.cut_short = self.cut_short.map(|it| CutShort { gave: Some(now), ..it });
     }
 }
 
@@ -174,6 +206,28 @@ mod tests {
             let (mut turn, start) = in_turn();
             turn.begin_taking(start + later * MS);
             assert_eq!(turn.ticket(ticket(9), start + later * MS), ticket(place));
+        }
+    }
+
+    #[test]
+    fn a_program_that_keeps_growing_a_little_does_not_keep_the_card() {
+        let (mut turn, start) = in_turn();
+        turn.earn(MS, start + 900 * MS);
+        turn.note_work(true, start + 1005 * MS);
+        assert!(turn.is_ahead_of(ticket(6), start + 1009 * MS) && !turn.is_ahead_of(ticket(6), start + 1011 * MS));
+    }
+
+    #[test]
+    fn a_long_wait_earns_a_share_of_the_time_and_forgives_a_shorter_pause() {
+        for (waited, grace, length) in [(6000, 200, 2000), (90, 8, 500)] {
+            let (mut turn, start) = in_turn();
+            turn.begin_giving(start + 40 * MS);
+            turn.end_giving(start + 45 * MS);
+            turn.begin_taking(start + 100 * MS);
+            let now = start + (100 + waited) * MS;
+            turn.note_wait(waited * MS, 2, now);
+            turn.earn(MS, now);
+            assert_eq!((turn.grace, turn.ends - now), (grace * MS, length * MS));
         }
     }
 

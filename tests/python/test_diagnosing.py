@@ -5,7 +5,7 @@ import re
 
 import pytest
 import support
-from support import COMMAND, HIP_SIMULATOR, MIB, SIMULATOR, python, run, simulated
+from support import COMMAND, HIP_SIMULATOR, MIB, SIMULATOR, output, python, run, simulated
 
 import vramp
 
@@ -24,6 +24,10 @@ def test_the_doctor_tries_each_device_and_gives_no_speed_for_a_simulator(driver)
     assert (status, found["hooks", None]) == (0, "ok")
     assert {found[check, 1] for check in ("device", "cap", "mapping", "locking")} == {"ok"}
     assert found["link", 1] == "skipped"
+
+
+def test_the_doctors_trial_of_the_cap_does_not_spill():
+    assert "over the cap gets no device memory" in output(COMMAND, "doctor", VRAMP_DRIVER=SIMULATOR, VRAMP_SHARE=1)
 
 
 def test_the_doctor_names_what_does_not_work(tmp_path):

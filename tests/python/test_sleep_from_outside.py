@@ -8,6 +8,8 @@ import worker
 from running import eventually, launcher
 from support import MIB
 
+WOKEN = "vramp: process {} has more work, so it has woken again\n"
+
 
 @pytest.fixture
 def start():
@@ -129,7 +131,11 @@ def test_with_no_room_anywhere_its_work_waits_and_says_why(start):
 def test_a_busy_program_can_be_put_to_sleep_at_any_moment(program):
     program.do("it.keep_busy(it.churn)")
     for subcommand in ["sleep", "sleep", "wake"] * 10:
-        assert program.tell(subcommand).returncode == 0
+        told = program.tell(subcommand)
+        # It may be caught between creating a page and mapping it.
+        is_expected = told.stderr in ("", WOKEN.format(program.pid)) or told.stderr.startswith("vramp: 4 MiB stays")
+        assert told.returncode == 0 and is_expected, told.stderr
+    assert eventually(lambda: program.tell("sleep").stderr == WOKEN.format(program.pid))
     assert program.do("it.stop(), it.steps > 0") == "(True, True)"
 
 

@@ -70,6 +70,7 @@ def test_with_spill_a_lower_cap_moves_the_programs_memory_to_the_host(start):
     program = start("--spill")
     assert program.tell("set", "--max-vram", "32M").stderr == ""
     assert program.figures("held_bytes", "spilled_bytes") == [32 * MIB, 32 * MIB]
+    assert "still needs 32 MiB of host memory" in program.tell("set", "--max-host", "8M").stderr
     assert program.do("set(cuda.read(block, 64 * MIB))") == "{7}"
 
 
@@ -107,6 +108,7 @@ def test_a_stopped_program_holds_up_no_other_and_gets_no_late_change(start):
     stopped, other = start(), start()
     stopped.process.send_signal(signal.SIGSTOP)
     assert stopped.row()[2] == "stopped" and other.figures("state") == ["awake"]
+    assert stopped.listed()["command"] == other.listed()["command"]
     assert "nothing has changed" in stopped.tell("set", "--max-vram", "100M").stderr
     stopped.process.send_signal(signal.SIGCONT)
     assert stopped.figures("cap_bytes") == [0]

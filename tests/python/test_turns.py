@@ -8,7 +8,7 @@ import time
 import pytest
 import worker
 from running import eventually, launcher, linux_only
-from support import MIB
+from support import COMMAND, MIB, run
 
 CARD, HEADROOM = 128, 8
 # Two programs of this size lack 40 MiB.
@@ -70,6 +70,10 @@ def test_the_flag_alone_puts_simulated_programs_on_one_device(tmp_path):
     with launcher(worker.SOURCE, size=f"{CARD}M", VRAMP_HEADROOM=f"{HEADROOM}M", TMPDIR=tmp_path) as launch:
         programs = launch("--share"), launch("--share")
         assert [program.do(f"it.hold({LARGE})") for program in programs] and on_device(*programs) == [40, LARGE]
+        programs[0].process.communicate()
+        later = launch("--share")
+        assert {int(file.name) for file in tmp_path.glob("*/simulated/*/0/*")} == {programs[1].pid, later.pid}
+        assert (later.row()[11], launch().row()[11]) == ("yes", "no")
 
 
 def test_an_idle_program_gives_up_only_what_is_needed_and_gets_it_back(start):
@@ -121,6 +125,18 @@ def test_busy_programs_all_get_on_and_never_run_in_host_memory(start, count):
     assert [program.process.communicate()[1] for program in programs] == [""] * count
 
 
+def test_a_program_that_loads_in_pieces_beside_busy_ones_gets_several_pieces_in_a_turn(start):
+    busy, loader = [start(LARGE), start(LARGE)], start(0)
+    for program in busy:
+        program.do("it.keep_busy()")
+    loader.do("(time := __import__('time'))")
+    steps_meanwhile = []
+    for _ in range(16):
+        assert loader.do("it.hold(4), time.sleep(0.05)") == "(None, None)"
+        steps_meanwhile.append(busy[0].do("it.steps"))
+    assert len(set(steps_meanwhile)) < 10
+
+
 def test_a_program_that_is_larger_than_the_card_takes_turns_too(start):
     small, large = start(32), start(160)
     assert on_device(small, large) == [0, CARD - HEADROOM]
@@ -145,11 +161,11 @@ def test_a_module_gets_room(start):
     assert second.do("cuda.cuModuleLoadData(worker.launching.PTX)").isdigit() and first.do("it.is_whole()") == "True"
 
 
-@pytest.mark.parametrize("run", ["run_region", "run_model"])
-def test_weights_get_room_give_way_and_come_back(start, run):
+@pytest.mark.parametrize("one_pass", ["run_region", "run_model"])
+def test_weights_get_room_give_way_and_come_back(start, one_pass):
     other, weights = start(LARGE), start(0)
     for _ in range(2):
-        assert weights.do(f"[it.{run}({LARGE}) for _ in range(3)][-1]") == "0" and on_device(other)[0] <= 40
+        assert weights.do(f"[it.{one_pass}({LARGE}) for _ in range(3)][-1]") == "0" and on_device(other)[0] <= 40
         assert other.do("it.step()") == "0" and on_device(weights)[0] <= 40
     assert weights.figures("spilled_bytes") == [0]
 
@@ -229,3 +245,8 @@ def test_a_program_can_be_killed_or_stopped_in_mid_swap(start, stop, is_giving, 
         victim.process.send_signal(signal.SIGCONT)
         assert (is_giving or victim.answer().isdigit()) and victim.do("it.is_whole()") == "True"
     assert eventually(lambda: survivor.do("it.step()") == "0")
+
+
+def test_sharing_with_spill_switched_off_is_refused():
+    refused = run(COMMAND, "run", "--share", "--spill=off", "--", "true")
+    assert refused.returncode == 2 and "--spill: it cannot be off, since --share" in refused.stderr

@@ -1,7 +1,8 @@
 //! One device's books among several processes.
 //!
 //! Each process keeps a file in a common folder, whose length says how much it holds. It locks that file, so one that
-//! nobody has locked is a dead process's. No process ever waits for another, which may be stopped.
+//! nobody has locked is a dead process's, and the next to start removes it. No process ever waits for another, which
+//! may be stopped.
 
 use std::fs::File;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -17,12 +18,24 @@ pub struct Tenancy {
     own: File,
 }
 
+fn is_abandoned(file: &File) -> bool {
+    file.try_lock_shared().is_ok()
+}
+
 impl Tenancy {
     pub fn begin(common: &Path, device: usize) -> io::Result<Self> {
         let (folder, name) = (common.join(device.to_string()), std::process::id().to_string());
         std::fs::create_dir_all(&folder)?;
-        let own = File::create(folder.join(&name))?;
+        for path in std::fs::read_dir(&folder)?.flatten().map(|file| file.path()) {
+            if File::open(&path).is_ok_and(|file| is_abandoned(&file)) {
+                let _ = std::fs::remove_file(path);
+            }
+        }
+        // It is locked before any other process can see it.
+        let draft = common.join(format!("{device}.{name}"));
+        let own = File::create(&draft)?;
         own.lock()?;
+        std::fs::rename(draft, folder.join(&name))?;
         Ok(Self { folder: folder.canonicalize()?, name, own })
     }
 
@@ -39,8 +52,7 @@ impl Tenancy {
         let held = |path: PathBuf| {
             let file = File::open(path).ok()?;
             let units = usize::try_from(file.metadata().ok()?.len()).ok()?;
-            // A new file is empty until its process has locked it.
-            (units > 0 && file.try_lock_shared().is_err()).then_some(units * UNIT)
+            (!is_abandoned(&file)).then_some(units * UNIT)
         };
         let files = std::fs::read_dir(&self.folder).into_iter().flatten().flatten();
         files.filter(|file| file.file_name() != *self.name).filter_map(|file| held(file.path())).sum()

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use vramp::control::{Answer, Request, ask_all};
+use vramp::os;
 use vramp::report::{DeviceStatus, Status};
 use vramp::size::MIB;
 
@@ -12,8 +13,8 @@ use crate::failure::Outcome;
 
 const PATIENCE: Duration = Duration::from_secs(3);
 const LONGEST_COMMAND: usize = 60;
-const HEADINGS: [&str; 11] =
-    ["PID", "DEVICE", "STATE", "CAP", "HELD", "HEAP", "GRAPHS", "WEIGHTS", "OTHER", "IDLE", "ON HOST"];
+const HEADINGS: [&str; 12] =
+    ["PID", "DEVICE", "STATE", "CAP", "HELD", "HEAP", "GRAPHS", "WEIGHTS", "OTHER", "IDLE", "ON HOST", "SHARES"];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -39,7 +40,7 @@ fn program((id, answer): (u32, Answer<Status>)) -> Option<Program> {
         // It has ended meanwhile.
         Answer::Broken(_) => return None,
     };
-    Some(Program { id, status: Status::default(), trouble: Some(trouble) })
+    Some(Program { id, status: Status { command: os::command_of(id), devices: Vec::new() }, trouble: Some(trouble) })
 }
 
 fn state_of(device: &DeviceStatus) -> &'static str {
@@ -69,11 +70,14 @@ fn as_json(Program { id, status, trouble }: &Program) -> Value {
 
 /// Each is the cells under the headings, and what follows them.
 fn rows_of(Program { id, status, trouble }: &Program) -> Vec<(Vec<String>, String)> {
+    let mut command = printable(&status.command.join(" "));
+    if let Some((end, _)) = command.char_indices().nth(LONGEST_COMMAND) {
+        command.replace_range(end.., "...");
+    }
     if let Some((word, why)) = trouble {
         let cells = [id.to_string(), "-".into(), (*word).into()].into_iter().chain(std::iter::repeat("-".into()));
-        return vec![(cells.take(HEADINGS.len()).collect(), format!("({})", printable(why)))];
+        return vec![(cells.take(HEADINGS.len()).collect(), format!("{command} ({})", printable(why)))];
     }
-    let command: String = printable(&status.command.join(" ")).chars().take(LONGEST_COMMAND).collect();
     let row = |device: &DeviceStatus| {
         let (it, mebibytes) = (&device.stats, |bytes: usize| format!("{}M", bytes.div_ceil(MIB)));
         let cap = if it.cap_bytes == 0 { "-".into() } else { mebibytes(it.cap_bytes) };
@@ -81,7 +85,8 @@ fn rows_of(Program { id, status, trouble }: &Program) -> Vec<(Vec<String>, Strin
         let on_host = it.spilled_bytes + it.sleeping_bytes;
         let sizes = [it.held_bytes, it.heap_bytes, it.graph_bytes, it.weight_bytes, other, it.idle_bytes, on_host];
         let start = [id.to_string(), it.device.to_string(), state_of(device).into(), cap];
-        (start.into_iter().chain(sizes.map(mebibytes)).collect(), command.clone())
+        let shares = if device.takes_turns { "yes" } else { "no" };
+        (start.into_iter().chain(sizes.map(mebibytes)).chain([shares.into()]).collect(), command.clone())
     };
     status.devices.iter().map(row).collect()
 }

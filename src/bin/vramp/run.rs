@@ -9,7 +9,7 @@ use vramp::driver::Backend;
 use vramp::os::{self, LaunchError, launch};
 use vramp::output::{self, for_this_process};
 use vramp::report::STATS_FILE;
-use vramp::settings::{DRIVER, DriverChoice, LIBRARY, STATS, Scope, TRACE};
+use vramp::settings::{DRIVER, DriverChoice, LIBRARY, SHARE, SPILL, STATS, Scope, TRACE};
 use vramp::trace::TRACE_FILE;
 
 use crate::failure::{Failure, Outcome, Status};
@@ -41,6 +41,9 @@ pub fn run(options: Options) -> Outcome {
     if let Some((setting, why)) = chosen.settings.drop_absent_devices(|| simulated_count).first() {
         return Err(chosen.refuse(setting, why));
     }
+    if chosen.settings.share && !chosen.settings.spill && chosen.given.iter().any(|(it, _)| it.name == SPILL.name) {
+        return Err(chosen.refuse(&SPILL, format_args!("it cannot be off, since {} needs it", SHARE.label())));
+    }
     let for_library = chosen.given.iter().filter(|(setting, _)| setting.scope != Scope::Command);
     command.envs(for_library.map(|(setting, text)| (setting.variable, text)));
 
@@ -51,7 +54,7 @@ pub fn run(options: Options) -> Outcome {
         let sizes: Vec<_> = settings.simulate.0.iter().map(usize::to_string).collect();
         command.env(SIMULATED_DEVICES_VARIABLE, sizes.join(","));
         if settings.share && std::env::var_os(SIMULATED_SHARING_VARIABLE).is_none() {
-            command.env(SIMULATED_SHARING_VARIABLE, launch::private_folder()?.join("simulated"));
+            command.env(SIMULATED_SHARING_VARIABLE, launch::private_folder()?.join("simulated").join(sizes.join("-")));
         }
         libraries.push(simulate(&mut command, &settings.driver).map_err(cannot_preload)?);
     }

@@ -51,15 +51,25 @@ pub fn set(Change { program, limits }: Change) -> Outcome {
     for excess in devices.iter().filter_map(|device| device.over_cap.as_ref()) {
         tell_user(printable_lines(excess));
     }
+    if let Some(DeviceStatus { stats, .. }) = devices.iter().find(|it| it.stats.host_bytes > it.stats.max_host_bytes) {
+        let (held, budget) = (Bytes(stats.host_bytes), Bytes(stats.max_host_bytes));
+        tell_user(format_args!("it still needs {held} of host memory, and gets no more until that is under {budget}"));
+    }
     Ok(())
 }
 
 pub fn sleep(program: Program) -> Outcome {
-    for DeviceStatus { stats, .. } in
-        program.ask(&Request::Sleep)?.iter().filter(|it| it.is_asleep && it.stats.held_bytes > 0)
-    {
+    let slept = program.ask(&Request::Sleep)?;
+    let is_back =
+        |(then, now): (&DeviceStatus, DeviceStatus)| !now.is_asleep || now.stats.held_bytes > then.stats.held_bytes;
+    if slept.iter().zip(program.ask(&Request::Status).unwrap_or_default()).any(is_back) {
+        tell_user(format_args!("process {} has more work, so it has woken again", program.pid));
+        return Ok(());
+    }
+    for DeviceStatus { stats, .. } in slept.iter().filter(|it| it.stats.held_bytes > 0) {
         tell_user(format_args!(
-            "{} stays on device {}: it is shared with another process or device, is pinned, or is of a kind that does not spill",
+            "{} stays on device {}: it is shared with another process or device, is pinned, is not mapped yet, or is of a \
+             kind that does not spill",
             Bytes(stats.held_bytes),
             stats.device
         ));
@@ -94,7 +104,9 @@ impl Program {
             Some(Answer::Silent) => "does not answer, so nothing has changed; it may be stopped".into(),
             Some(Answer::Late) => "has the request, and is still carrying it out; see `vramp ps`".into(),
             Some(Answer::Broken(error)) => format!("could not be asked: {}", printable(&error.to_string())),
-            None => "is not one that `vramp ps` lists: it must be yours, and must have used a GPU under vramp".into(),
+            None => "is not one that `vramp ps` lists: it must be yours, and must have allocated device memory under \
+                     vramp; for a script, give the id of the program that it has started"
+                .into(),
         };
         Err(Status::Failed.because(format!("process {} {why}", self.pid)))
     }

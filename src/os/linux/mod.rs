@@ -116,6 +116,12 @@ pub fn same_binary(first: usize, second: usize) -> bool {
     base(first) == base(second)
 }
 
+/// The arguments of another process, which may be stopped.
+pub fn command_of(process: u32) -> Vec<String> {
+    let bytes = std::fs::read(format!("/proc/{process}/cmdline")).unwrap_or_default();
+    String::from_utf8_lossy(&bytes).split_terminator('\0').map(String::from).collect()
+}
+
 pub fn at_exit(handler: extern "C" fn()) {
     // SAFETY: the library is linked with `nodelete`, so the handler's code outlives the registration.
     unsafe { libc::atexit(handler) };

@@ -124,6 +124,11 @@ pub fn pin_own_binary() -> Option<PathBuf> {
     path_from(|buffer, len| unsafe { GetModuleFileNameW(module, buffer, len) })
 }
 
+/// Windows has no documented call that gives another process's arguments.
+pub fn command_of(_process: u32) -> Vec<String> {
+    Vec::new()
+}
+
 /// A library's `atexit` would come after the other threads had been killed, perhaps holding locks. So a detour of the
 /// exit calls `run_exit_handlers` instead.
 pub fn at_exit(handler: extern "C" fn()) {

@@ -160,7 +160,6 @@ impl Gpu<'_> {
     }
 
     fn try_cap(&self) -> Trial {
-        let spills = || self.process.stats(self.device).map(|stats| stats.spills);
         self.process.change_settings(&[("max_vram", &SAMPLE.to_string())])?;
         let outcomes =
             [SAMPLE / 2, 2 * SAMPLE].map(|size| self.client.alloc(size).and_then(|block| self.client.free(block)));
@@ -168,7 +167,7 @@ impl Gpu<'_> {
         let [within, beyond] = outcomes;
         within?;
         let is_refused = beyond.is_err_and(|error| error.code == Code::OUT_OF_MEMORY);
-        require(is_refused || spills()? > 0, "an allocation over the cap succeeded")?;
+        require(is_refused, "an allocation over the cap succeeded")?;
         works("allocations are counted, and one over the cap gets no device memory")
     }
 
