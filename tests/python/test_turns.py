@@ -126,15 +126,15 @@ def test_busy_programs_all_get_on_and_never_run_in_host_memory(start, count):
 
 
 def test_a_program_that_loads_in_pieces_beside_busy_ones_gets_several_pieces_in_a_turn(start):
-    busy, loader = [start(LARGE), start(LARGE)], start(0)
+    busy, loader = [start(CARD - HEADROOM) for _ in range(2)], start(0)
     for program in busy:
         program.do("it.keep_busy()")
     loader.do("(time := __import__('time'))")
     steps_meanwhile = []
     for _ in range(16):
-        assert loader.do("it.hold(4), time.sleep(0.05)") == "(None, None)"
-        steps_meanwhile.append(busy[0].do("it.steps"))
-    assert len(set(steps_meanwhile)) < 10
+        assert loader.do("it.hold(4), time.sleep(0.15)") == "(None, None)"
+        steps_meanwhile.append(sum(map(steps, busy)))
+    assert len(set(steps_meanwhile)) < 12
 
 
 def test_a_program_that_is_larger_than_the_card_takes_turns_too(start):
