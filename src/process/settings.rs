@@ -41,9 +41,9 @@ impl Process {
         Ok(())
     }
 
-    /// For a trial that means to run out of memory, and must not replace a real run's files. Call it before any
-    /// device is in use.
-    pub fn keep_quiet(&self) {
+    /// A trial means to run out of memory. So it must not spill, take a neighbour's room, explain the failure or
+    /// replace a real run's files. Call it before any device is in use.
+    pub fn prepare_for_trials(&self) {
         let mut settings = self.devices.settings.lock();
         (settings.explain, settings.stats.0, settings.trace.0) = (false, None, None);
         (settings.spill, settings.share) = (false, false);

@@ -74,7 +74,7 @@ pub fn run_all() -> Vec<Finding> {
         "Another tool may have patched the driver, or the system forbids it. Try without profilers and overlays.",
     );
     let Ok(process) = process else { return found.0 };
-    process.keep_quiet();
+    process.prepare_for_trials();
     // The trials set a cap of their own.
     let _ = process.change_settings(&[("max_vram", "0")]);
     for device in client.devices() {
