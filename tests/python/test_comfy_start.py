@@ -74,6 +74,18 @@ def test_devices_are_chosen_after_init_and_paging_works_however_it_was_loaded(pr
     assert active.startswith("vramp ") and "is active" in active and figures == "64 0"
 
 
+def test_each_log_level_lets_through_what_is_as_grave_or_graver():
+    program = """
+        import logging
+        from comfy_aimdo import _session, control
+        for name in "none critical error warning info debug verbose vverbose".split():
+            getattr(control, "set_log_" + name)()
+            levels = logging.CRITICAL, logging.ERROR, logging.WARNING, logging.INFO, logging.DEBUG
+            print(sum(map(_session.log.isEnabledFor, levels)), end=" ")
+    """
+    assert output(*python(program), PYTHONPATH=COMPAT).split() == ["0", "1", "2", "3", "4", "5", "5", "5"]
+
+
 def test_the_flag_puts_it_before_the_original_and_leaving_it_out_goes_back(tmp_path):
     original_in(tmp_path)
     for options, variables, whose in [
