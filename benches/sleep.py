@@ -58,6 +58,9 @@ def measure(name: str) -> dict[str, float]:
             # A program that wakes by itself is not shown its sleep.
             if action == "sleep" and name != "command":
                 figures["still in use while asleep, MiB"] = (free_before - torch.cuda.mem_get_info()[0]) / MIB
+    if name == "command":
+        # Running the command is part of each figure above.
+        figures["a wake with nothing to do, ms"] = seconds_of(wake, repeats=5) * 1e3
     if any(int(end) != index for index, tensor in enumerate(tensors) for end in tensor.aminmax()):
         raise RuntimeError("the tensors did not come back")
     return figures
