@@ -21,14 +21,15 @@ from tables import Row, print_rows
 
 # The table, the row's name and its figures.
 Rows = Iterator[tuple[str, str, Row]]
-WORKLOADS = ("llama", "moe", "train", "fits", "gate", "scaling", "llama.cpp")
+TRAINING = ("train", "resnet")
+WORKLOADS = ("llama", "moe", *TRAINING, "fits", "gate", "scaling", "llama.cpp")
 PASSES = 20
-CAPS = {"llama": 3584 * MIB, "moe": 3584 * MIB, "train": 10 * GIB, "llama.cpp": 3584 * MIB}
+CAPS = {"llama": 3584 * MIB, "moe": 3584 * MIB, "train": 10 * GIB, "resnet": 4 * GIB, "llama.cpp": 3584 * MIB}
 # The host's speed varies much between processes, so the small differences come from several, bare and not in turn.
 FITTING_ROUNDS, GATE_ROUNDS = 2, 5
 # Each PyTorch workload's program, and the cap of each of its processes. None is the bare driver.
 PYTORCH: dict[str, tuple[str, list[int | None]]] = {
-    **{name: (name, [None, CAPS[name]]) for name in ("llama", "moe", "train")},
+    **{name: (name, [None, CAPS[name]]) for name in ("llama", "moe", *TRAINING)},
     "fits": ("llama", [None, NO_CAP] * FITTING_ROUNDS),
 }
 SWEPT_BLOCKS = (256, 2560)
@@ -55,8 +56,8 @@ def passes_of(process: Process) -> tuple[dict[str, Passes], Outcome]:
 
 def over_the_cap(name: str, processes: list[Process]) -> Rows:
     (bare, _), (spill, outcome) = map(passes_of, processes)
-    # An optimiser writes all that it reads, so the overflow crosses both ways.
-    speed = link_bytes_per_second() / (2 if name == "train" else 1)
+    # Training writes all that it reads, so the overflow crosses both ways.
+    speed = link_bytes_per_second() / (2 if name in TRAINING else 1)
     for row in bare:
         yield OVER_THE_CAP, f"{name}, {row}", against_the_limit(bare[row], spill[row], CAPS[name], speed)
     yield TRAFFIC, name, traffic(outcome.stats)

@@ -13,11 +13,19 @@ from collections.abc import Callable, Iterator
 os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, Qwen3MoeConfig, Qwen3MoeForCausalLM
+from transformers import (
+    AutoModelForCausalLM,
+    LlamaConfig,
+    LlamaForCausalLM,
+    Qwen3MoeConfig,
+    Qwen3MoeForCausalLM,
+    ResNetConfig,
+    ResNetForImageClassification,
+)
 
 Pass = Callable[[], torch.Tensor]
 Rows = Iterator[tuple[str, Pass]]
-VOCABULARY = 32000
+VOCABULARY, CLASSES, IMAGES = 32000, 1000, 96
 # A row that is very slow stops early, with at least this many passes.
 FEWEST_PASSES, SECONDS_FOR_EACH_PASS = 4, 0.6
 
@@ -65,23 +73,32 @@ def moe() -> Rows:
     return prompts(on_the_device(config, torch.bfloat16), 1, 512)
 
 
+def step(optimiser: torch.optim.Optimizer, loss: torch.Tensor) -> torch.Tensor:
+    loss.backward()
+    optimiser.step()
+    optimiser.zero_grad()
+    return loss.detach()
+
+
 def train() -> Rows:
+    """The optimiser's state is what overflows."""
     torch.use_deterministic_algorithms(True)
     config = LlamaConfig(
         vocab_size=VOCABULARY, num_hidden_layers=12, hidden_size=2048, intermediate_size=5632, num_attention_heads=16
     )
     model, batch = on_the_device(config, torch.float32), some_tokens(2, 512)
     adamw = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    forward = torch.autocast("cuda", dtype=torch.bfloat16)(model)
+    yield "AdamW", lambda: step(adamw, forward(input_ids=batch, labels=batch, use_cache=False).loss)
 
-    def one_step() -> torch.Tensor:
-        with torch.autocast("cuda", dtype=torch.bfloat16):
-            loss = model(input_ids=batch, labels=batch, use_cache=False).loss
-        loss.backward()
-        adamw.step()
-        adamw.zero_grad()
-        return loss.detach()
 
-    yield "AdamW", one_step
+def resnet() -> Rows:
+    """Activations are what overflows."""
+    torch.use_deterministic_algorithms(True)
+    model = ResNetForImageClassification(ResNetConfig(num_labels=CLASSES)).cuda()
+    images, labels = torch.randn(IMAGES, 3, 224, 224).cuda(), torch.randint(CLASSES, (IMAGES,)).cuda()
+    sgd = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+    yield f"{IMAGES} images", lambda: step(sgd, model(images, labels=labels).loss)
 
 
 def measure(one_pass: Pass, passes: int) -> dict[str, object]:
@@ -97,7 +114,7 @@ def measure(one_pass: Pass, passes: int) -> dict[str, object]:
 
 
 def main() -> None:
-    workloads: dict[str, Callable[[], Rows]] = {workload.__name__: workload for workload in (llama, moe, train)}
+    workloads: dict[str, Callable[[], Rows]] = {each.__name__: each for each in (llama, moe, train, resnet)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=workloads)
     parser.add_argument("passes", type=int)
