@@ -29,9 +29,11 @@ def start(name: str) -> tuple[Any, Callable[[], object], Callable[[], object]]:
         vramp.init()
         return contextlib.nullcontext(), vramp.sleep, vramp.wake
     if name == "command":
+        # As from a terminal. A command that inherited the preload would first load and patch the driver.
+        terminal = os.environ | {"LD_PRELOAD": ""}
 
         def tell(subcommand: str) -> Callable[[], object]:
-            return lambda: subprocess.run(command(subcommand, str(os.getpid())), check=True)
+            return lambda: subprocess.run(command(subcommand, str(os.getpid())), env=terminal, check=True)
 
         return contextlib.nullcontext(), tell("sleep"), tell("wake")
     from torch_memory_saver import torch_memory_saver as saver
